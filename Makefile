@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LAUNCH := $(BIN)/accelerate launch --config_file accelerate_configs/cpu.yaml
+
+.PHONY: demo test lint bench faults
+
+demo: .venv/installed-test
+	rm -rf runs/demo
+	$(LAUNCH) scripts/regression.py --data synthetic --epochs 2 --output-dir runs/demo/regression
+	$(LAUNCH) scripts/fashion_mnist.py --data synthetic --lr 0.01 --epochs 3 --output-dir runs/demo/fashion_mnist
+	$(LAUNCH) scripts/segmentation.py --data synthetic --epochs 3 --output-dir runs/demo/segmentation
+	$(LAUNCH) scripts/cifar100.py --data synthetic --model resnet18 --batch-size 32 --limit-train 1024 --epochs 3 \
+		--output-dir runs/demo/cifar100
+
+test: .venv/installed-test
+	$(BIN)/pytest
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+faults: .venv/installed-test
+	$(BIN)/python benchmarks/faults.py $(ARGS)
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed: make PYTHON=python3.11')"
+	$(PYTHON) -m venv .venv

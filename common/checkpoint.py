@@ -1,0 +1,93 @@
+"""Checkpoints: save one atomically, find the newest whole one, prune the oldest.
+
+`accelerator.save_state` writes in place and deletes before it writes, so a kill can cost the run.
+"""
+
+import io
+import json
+import pickle
+import re
+import shutil
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from common.errors import UserError, warn
+from common.files import as_json, sync, write_whole
+
+FORMAT_VERSION = 1
+CONTENTS = ("model.safetensors", "optimizer.pt", "progress.json")
+MANIFEST = "manifest.json"
+
+Checkpoint = dict[str, Any]  # "model", "optimizer" and "progress"
+
+
+def weights_file(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    return safetensors.torch.save(weights, metadata)
+
+
+def save(root: Path, network: nn.Module, optimizer_state: dict[str, Any], progress: dict[str, Any], keep: int) -> None:
+    optimizer_file = io.BytesIO()
+    torch.save(optimizer_state, optimizer_file)  # keeps memory layouts, which fused optimizers rely on
+    files = dict(zip(CONTENTS, (weights_file(network), optimizer_file.getvalue(), as_json(progress))))
+    checksums = {name: zlib.crc32(content) for name, content in files.items()}
+    files[MANIFEST] = as_json({"format_version": FORMAT_VERSION, "crc32": checksums})
+
+    final, partial = root / f"step-{progress['steps']:08d}", root / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        for name, content in files.items():
+            write_whole(partial / name, content)
+        if final.exists():  # `load_newest` passed it over
+            final.rename(root / f"damaged-{final.name}-{time.time_ns()}")
+        partial.rename(final)
+        sync(root)
+        ours = [folder for folder in _newest_first(root) if folder <= final and _holds_only_our_files(folder)]
+        for folder in ours[keep:]:
+            shutil.rmtree(folder.rename(partial))  # renamed first, so a half-deleted one has no step name
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def load_newest(root: Path) -> Checkpoint | None:
+    folders = _newest_first(root)
+    for folder in folders:
+        try:
+            return _load(folder)
+        except (OSError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:
+            warn(f"passing over the damaged checkpoint {folder}: {str(error).splitlines()[0]}")
+    if folders:
+        raise UserError(f"every checkpoint in {root} is damaged. To start again, choose another --output-dir.")
+    return None
+
+
+def _load(folder: Path) -> Checkpoint:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {manifest['format_version']}. Upgrade ddp-recipes to read it.")
+    weights, optimizer, progress = contents = [(folder / name).read_bytes() for name in CONTENTS]
+    for name, content in zip(CONTENTS, contents):
+        if zlib.crc32(content) != manifest["crc32"][name]:
+            raise ValueError(f"{name} does not match its checksum")
+    return {
+        "model": {name: tensor.clone() for name, tensor in safetensors.torch.load(weights).items()},
+        "optimizer": torch.load(io.BytesIO(optimizer), map_location="cpu", weights_only=True),
+        "progress": json.loads(progress),
+    }
+
+
+def _newest_first(root: Path) -> list[Path]:
+    found = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name) and path.is_dir())
+    return sorted(found, reverse=True)
+
+
+def _holds_only_our_files(folder: Path) -> bool:
+    names = {path.name for path in folder.iterdir()} - {".DS_Store"}
+    return not folder.is_symlink() and names == {*CONTENTS, MANIFEST}

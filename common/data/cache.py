@@ -1,0 +1,133 @@
+"""Decoded data on disk, which a machine's processes map and share. An entry has its name only once it is whole."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from common.data.splits import Arrays
+from common.errors import UserError, warn
+from common.files import as_json, lock, write_whole
+
+FORMAT = 1  # raise it whenever the same files would decode differently
+
+
+class Writer:
+    """Appends samples to one file per split and array, so memory does not grow with the data."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files: dict[str, IO[bytes]] = {}
+        self.layout: dict[str, dict[str, Any]] = {}
+        self.content = hashlib.sha256()
+
+    def require_room(self, size: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if size > free:
+            raise UserError(
+                f"the decoded data needs {size / 1e9:,.1f} GB, and {self.folder.parents[1]} has {free / 1e9:,.1f} GB "
+                "free. Use a smaller --image-size, or point DDP_RECIPES_CACHE at a larger disk."
+            )
+
+    def add(self, split: str, names: Iterable[Any], **arrays: np.ndarray) -> None:
+        self._file(f"{split}.names").write("".join(json.dumps(name) + "\n" for name in names).encode())
+        if "packed" in arrays:  # one sample's bytes, of any length
+            start = self._file(f"{split}.packed").tell()
+            arrays["packed_span"] = np.array([[start, start + len(arrays["packed"])]])
+        for key, array in arrays.items():
+            content = array.tobytes()
+            self._file(f"{split}.{key}").write(content)
+            self.layout.setdefault(split, {})[key] = [array.dtype.str, array.shape[1:]]
+            if not key.startswith("packed"):  # compressed bytes vary with zlib's version
+                self.content.update(split.encode() + content)
+
+    def close(self, spec: dict[str, Any], notes: list[str]) -> None:
+        for file in self.files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        self.content.update(as_json(spec))
+        sizes = {name: file.tell() for name, file in self.files.items()}
+        index = {"spec": spec, "notes": notes, "digest": self.content.hexdigest()[:16], "layout": self.layout}
+        write_whole(self.folder / "index.json", as_json(index | {"sizes": sizes}))
+
+    def _file(self, name: str) -> IO[bytes]:
+        if name not in self.files:
+            self.files[name] = (self.folder / name).open("wb")
+        return self.files[name]
+
+
+Builder = Callable[[Writer], None]
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ddp-recipes"
+    return Path(os.environ.get("DDP_RECIPES_CACHE") or default).expanduser()
+
+
+def fingerprint(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(repr(value).encode())
+    return digest.hexdigest()[:16]
+
+
+def find_any_version(identity: list[Any]) -> Path | None:
+    return next((entry for entry in _home(identity).glob("version-*") if _is_whole(entry)), None)
+
+
+def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
+    """`identity` says which data and how it is decoded; `version` changes whenever its files do."""
+    home = _home(identity)
+    entry, partial = home / f"version-{version}", home / "partial"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with (home / "lock").open("a") as guard:
+            lock(guard, wait=True)
+            if not _is_whole(entry):
+                for outdated in [partial, *home.glob("version-*")]:
+                    shutil.rmtree(outdated, ignore_errors=True)
+                partial.mkdir()
+                writer = Writer(partial)
+                try:
+                    build(writer)
+                    partial.rename(entry)
+                finally:
+                    for file in writer.files.values():
+                        with contextlib.suppress(OSError):
+                            file.close()
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"cannot prepare the data in {home}: {error}. DDP_RECIPES_CACHE moves the cache.") from None
+    return entry
+
+
+def open_entry(entry: Path, show_notes: bool) -> tuple[dict[str, Arrays], dict[str, Any], str]:
+    index = json.loads((entry / "index.json").read_bytes())
+    for note in index["notes"] if show_notes else []:
+        warn(note)
+    stored = {
+        split: {
+            key: np.asarray(np.memmap(entry / f"{split}.{key}", dtype, mode="r")).reshape(-1, *shape)
+            for key, (dtype, shape) in arrays.items()
+        }
+        for split, arrays in index["layout"].items()
+    }
+    return stored, index["spec"], index["digest"]
+
+
+def _home(identity: list[Any]) -> Path:
+    return cache_root() / fingerprint([FORMAT, *identity])
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        sizes = json.loads((entry / "index.json").read_bytes())["sizes"]
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,142 @@
+"""Hub ids and Parquet files, through `datasets`."""
+
+import contextlib
+import glob
+import queue
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common.data import folders
+from common.errors import UserError
+
+T = TypeVar("T")
+
+HUB_PATIENCE_SECONDS = 10
+REMEDY = "Give a local copy with --data PATH, or use generated data with --data synthetic."
+
+
+class Unreachable(UserError):
+    pass
+
+
+def within_patience(request: Callable[[], T]) -> T:
+    """The client's own timeouts cover neither name lookups nor its retries."""
+    outcome: queue.Queue[Any] = queue.Queue()
+
+    def attempt() -> None:
+        try:
+            outcome.put(request())
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        answer = outcome.get(timeout=HUB_PATIENCE_SECONDS)
+    except queue.Empty:
+        raise TimeoutError(f"no answer in {HUB_PATIENCE_SECONDS} s") from None
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@dataclass
+class HubDataset:
+    name: str
+    revision: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def newest(cls, name: str) -> "HubDataset":
+        from huggingface_hub import dataset_info
+
+        try:
+            return cls(name, str(within_patience(lambda: dataset_info(name)).sha))
+        except Exception as error:
+            raise Unreachable(
+                f"{name} is no local path, and the Hub did not give it ({first_line(error)}).\n{REMEDY}"
+            ) from None
+
+
+Source = Path | HubDataset
+
+
+def is_dataset(source: Source) -> bool:
+    return isinstance(source, HubDataset) or any(folders.walk(source, {".parquet"}))
+
+
+@contextlib.contextmanager
+def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Memory-mapped `datasets.Dataset`s by split. Their Arrow copy lives in `scratch` and goes afterwards."""
+    import datasets
+
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as arrow_folder:
+        try:
+            if isinstance(source, HubDataset):
+                loaded = datasets.load_dataset(source.name, revision=source.revision, cache_dir=arrow_folder)
+            else:
+                groups = folders.files_by_split(source, _readable_parquet_files(source))
+                files = {
+                    split: [glob.escape(str(path.absolute())) for path in paths] for split, paths in groups.items()
+                }
+                # Dataset.from_parquet, unlike load_dataset, does not call the Hub to count a download.
+                loaded = {
+                    name: datasets.Dataset.from_parquet(paths, cache_dir=arrow_folder) for name, paths in files.items()
+                }
+        except Exception as error:
+            raise UserError(f"cannot load {source}: {first_line(error.__cause__ or error)}\n{REMEDY}") from None
+        splits = {folders.SPLIT_NAMES[name]: rows for name, rows in loaded.items() if name in folders.SPLIT_NAMES}
+        if "train" not in splits:
+            raise UserError(f"{source} has no train split; it has: {', '.join(loaded)}.")
+        yield splits
+
+
+def _readable_parquet_files(source: Path) -> list[Path]:
+    import pyarrow.parquet
+
+    files = list(folders.walk(source, {".parquet"}))
+    for file in files:
+        try:
+            pyarrow.parquet.read_metadata(file)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file} is not a whole Parquet file: {first_line(error)}") from None
+    return files
+
+
+def is_image_column(feature: Any) -> bool:
+    return type(feature).__name__ == "Image" or (isinstance(feature, dict) and "bytes" in feature)
+
+
+def choose_column(rows: Any, named: str | None, candidates: list[str], usual: tuple[str, ...], flag: str) -> str:
+    """The column that the flag names, else the only candidate, else the one with a usual name."""
+    if named:
+        found = [name for name in rows.column_names if name == named]
+    else:
+        found = candidates if len(candidates) == 1 else [c for name in usual for c in candidates if c.lower() == name]
+    if not found:
+        problem = f"there is no column {named}" if named else "cannot tell which column to use"
+        raise UserError(f"{problem}: set {flag} to one of {', '.join(rows.column_names)}.")
+    return found[0]
+
+
+def image_column(rows: Any, named: str | None) -> str:
+    candidates = [name for name, feature in rows.features.items() if is_image_column(feature)]
+    return choose_column(rows, named, candidates, ("image", "img", "pixel_values"), "--image-column")
+
+
+def cells(rows: Any, *columns: str) -> Iterator[tuple[Any, ...]]:
+    """Row by row, with an image as its undecoded bytes or its path."""
+    if missing := set(columns) - set(rows.column_names):
+        raise UserError(f"a split lacks the column {', '.join(missing)}.")
+    for batch in rows.select_columns(list(columns)).with_format("arrow").iter(64):
+        for row in zip(*(batch[name].to_pylist() for name in columns)):
+            yield tuple(cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell for cell in row)

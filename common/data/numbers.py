@@ -1,0 +1,50 @@
+"""Numbers as people type them: decimal commas, thousands separators, currency signs, gaps."""
+
+import numpy as np
+import pandas as pd
+
+from common.errors import UserError
+
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "–", "—", "--", "?", "."}
+DECORATION = "^[$€£¥] ?| ?[$€£¥]$|^'"
+
+
+def is_missing(cells: pd.Series) -> pd.Series:
+    return cells.str.strip().str.lower().isin(MISSING)
+
+
+def plain_numbers(cells: pd.Series, decimal: str) -> pd.Series:
+    """Each number respelt with a decimal point and nothing else; NaN for every other cell."""
+    text = cells.str.replace("[\xa0\u202f\u2009]", " ", regex=True).str.strip().str.replace("−", "-")
+    text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace("^-[$€£¥]", "-", regex=True)
+    text = text.str.replace(DECORATION, "", regex=True)
+    group = "[ '’,]" if decimal == "." else "[ '’.]"
+    digits = rf"(?:[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[0-9]+)"
+    valid = text.str.fullmatch(rf"[+-]?(?:{digits}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][+-]?[0-9]+| ?%)?")
+    return text.str.replace(group, "", regex=True).str.replace(",", ".").str.replace("%", "e-2").where(valid)
+
+
+def parse(cells: pd.Series, decimal: str) -> np.ndarray:
+    values = plain_numbers(cells, decimal).astype("float64").to_numpy()
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def decimal_mark(frame: pd.DataFrame, origin: str, given: str | None) -> str:
+    """The mark under which more cells are numbers. Where both fit but disagree, only the user knows."""
+    delimiter = frame.attrs["delimiter"]
+    if given or delimiter is None:
+        return given or "."
+    cells = pd.concat([column for _, column in frame.head(2000).items()])
+    point, comma = parse(cells, "."), parse(cells, ",")
+    if lead := np.isnan(comma).sum() - np.isnan(point).sum():
+        return "." if lead > 0 else ","
+    doubtful = cells[np.abs(point - comma) > 0]
+    marks = {mark for mark in ".," if doubtful.str.contains(mark, regex=False).any()}
+    if marks <= {"."} and (delimiter != ";" or not marks):
+        return "."
+    if marks == {","} and delimiter == ";":
+        return ","
+    raise UserError(
+        f"{origin}, line {doubtful.index[0]}: '{doubtful.iloc[0]}' may have a decimal mark or a thousands separator. "
+        "Say which mark is the decimal one: --decimal . or --decimal ,"
+    )

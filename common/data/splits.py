@@ -1,0 +1,141 @@
+"""Splits as the loop sees them, and how the options cut them from the stored arrays."""
+
+import dataclasses
+import json
+import zlib
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from common.errors import UserError, warn
+from common.sampling import StepSampler
+
+SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
+DEFAULT_HOLD_OUT = 0.2
+GPU_MEMORY_SHARE = 0.25
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Split:
+    """`arrays` has `inputs` and `targets`; segmentation adds `labelled` (pixels per mask) and the full-size masks."""
+
+    name: str
+    arrays: Arrays
+    rows: np.ndarray
+    on_gpu: list[Tensor] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, keys: list[int]) -> tuple[Tensor, ...]:
+        key_array = np.array(keys, dtype=np.int64)
+        positions = key_array % len(self)
+        if self.on_gpu:
+            index = torch.from_numpy(positions).pin_memory().to(self.on_gpu[0].device, non_blocking=True)
+            return *(tensor[index] for tensor in self.on_gpu), torch.from_numpy(key_array).pin_memory()
+        rows = self.rows[positions]
+        return tuple(map(torch.from_numpy, (self.arrays["inputs"][rows], self.arrays["targets"][rows], key_array)))
+
+    def loader(self, sampler: StepSampler, device: torch.device) -> DataLoader:
+        gpu = device.type == "cuda"
+        if gpu and not self.on_gpu:
+            arrays = self.arrays["inputs"], self.arrays["targets"]
+            if (
+                len(self) * sum(array[0].nbytes for array in arrays)
+                < GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+            ):
+                self.on_gpu = [_copy_rows(array, self.rows, device) for array in arrays]
+        return DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_sampler=sampler,
+            collate_fn=lambda batch: batch,
+            pin_memory=gpu and not self.on_gpu,
+            generator=torch.Generator(),  # or starting an epoch would draw from the global one
+        )
+
+    def count_targets(self, keys: np.ndarray) -> int:
+        """What the loss is averaged over. Every process can work it out, so it needs no all-reduce."""
+        if "labelled" not in self.arrays:
+            return len(keys)
+        return int(self.arrays["labelled"][self.rows[keys % len(self)]].sum())
+
+    @property
+    def cheap_batch(self) -> int:
+        """How many samples surely fit in memory without gradients."""
+        return min(1024, 2**18 // self.arrays["inputs"][0].size)
+
+    def full_masks(self, keys: Tensor) -> list[Tensor]:
+        """The masks at their own size, which is where predictions are scored."""
+        rows = self.rows[keys.cpu().numpy()]
+        if "packed" not in self.arrays:
+            return list(torch.from_numpy(self.arrays["targets"][rows]).long())
+        spans = self.arrays["packed_span"][rows]
+        masks = (np.frombuffer(zlib.decompress(self.arrays["packed"][a:b].tobytes()), np.int16) for a, b in spans)
+        shapes = self.arrays["full_shape"][rows]
+        return [torch.from_numpy(mask.reshape(shape).astype(np.int64)) for mask, shape in zip(masks, shapes)]
+
+
+@dataclass
+class Data:
+    source: str
+    spec: dict[str, Any]  # what prediction needs to know: classes and image size, or a table's columns
+    digest: str  # of the content, so it is the same wherever the files lie
+    train: Split
+    evaluation: list[Split]  # validation before test
+    names_file: Path | None = None
+
+    def held_out_names(self) -> list[Any]:
+        """The files or rows of the validation split, if it was cut from the training split."""
+        validation = self.evaluation[0]
+        if self.names_file is None or validation.arrays is not self.train.arrays:
+            return []
+        wanted = set(validation.rows.tolist())
+        with self.names_file.open() as names:
+            return [json.loads(name) for row, name in enumerate(names) if row in wanted]
+
+
+def cut_splits(stored: dict[str, Arrays], args: Namespace) -> tuple[Split, list[Split]]:
+    """Holds out a validation split where one is asked for or nothing else can be scored, and applies the limits."""
+    splits = {name: Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()}
+    if "train" not in splits:
+        raise UserError(f"{args.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
+    train = splits["train"]
+    if "validation" not in splits and (args.val_fraction or "test" not in splits):
+        if len(train) < 2:
+            raise UserError(f"{args.data} has one sample: too few to train on some and evaluate on others.")
+        order = _shuffled(train.rows)
+        kept = len(train) - min(len(train) - 1, max(1, round(len(train) * (args.val_fraction or DEFAULT_HOLD_OUT))))
+        train.rows, splits["validation"] = order[:kept], Split("validation", train.arrays, order[kept:])
+    evaluation = [_limited(splits[name], args.limit_eval) for name in ("validation", "test") if name in splits]
+    return _limited(train, args.limit_train), evaluation
+
+
+def _limited(split: Split, limit: int | None) -> Split:
+    if limit is None:
+        return split
+    if limit > len(split):
+        warn(f"the limit is {limit:,}, but the {split.name} split has only {len(split):,} samples. Using them all.")
+    rows, targets = split.rows, split.arrays["targets"]
+    if targets.ndim == 1 and targets.dtype.kind == "i":
+        labels = targets[rows]
+        if np.count_nonzero(np.diff(labels)) < len(np.unique(labels)):
+            rows = _shuffled(rows)  # stored class by class, so the first ones would leave classes out
+    return dataclasses.replace(split, rows=rows[:limit])
+
+
+def _shuffled(rows: np.ndarray) -> np.ndarray:
+    """In the order of `torch.utils.data.random_split`."""
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(SPLIT_SEED)).numpy()]
+
+
+def _copy_rows(array: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:
+    pieces = np.array_split(rows, 1 + len(rows) * array[0].nbytes // 2**26)  # never all in host memory at once
+    return torch.cat([torch.from_numpy(array[piece]).to(device) for piece in pieces])

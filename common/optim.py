@@ -1,0 +1,75 @@
+"""The optimizer that the options name, and the learning rate as a function of the step."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    weights = [p for p in model.parameters() if p.ndim > 1]
+    biases_and_scales = [p for p in model.parameters() if p.ndim <= 1]
+    groups: list[dict[str, Any]] = [
+        {"params": weights, "weight_decay": args.weight_decay},
+        {"params": biases_and_scales, "weight_decay": 0.0},
+    ]
+    if args.optimizer == "sgd":
+        return torch.optim.SGD(groups, args.lr, args.momentum, nesterov=args.momentum > 0, fused=True)
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[args.optimizer]
+    return kind(groups, args.lr, fused=True)
+
+
+def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
+    """The rate for the update that follows `step` finished ones.
+
+    A scheduler object would need saving, and a prepared one advances once per process.
+    """
+    warmup_steps = round(args.warmup * total_steps)
+    if step < warmup_steps:
+        return args.lr * (step + 1) / warmup_steps
+    done = (step - warmup_steps) / (total_steps - warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return args.lr * factors[args.schedule]
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalised momentum for convolution kernels, AdamW for everything else.
+
+    torch.optim.Muon refuses kernels, and computes in bfloat16, which most CPUs emulate slowly.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._step_supports_amp_scaling = False  # so that fp16 gradients arrive unscaled
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for kernel in group["params"]:
+                if kernel.ndim != 4 or kernel.grad is None:
+                    continue
+                state = self.state[kernel]
+                if not state:
+                    # AdamW expects a step count in every state that it loads.
+                    state.update(momentum=torch.zeros_like(kernel), step=torch.zeros(()))
+                state["momentum"].lerp_(kernel.grad, 0.15)
+                direction = orthogonalise(kernel.grad.lerp(state["momentum"], 0.85).flatten(1))
+                # Sized like a typical AdamW update, so that one learning rate serves both.
+                size = 0.2 * max(direction.shape) ** 0.5
+                kernel.mul_(1 - group["lr"] * group["weight_decay"])
+                kernel.sub_(direction.reshape(kernel.shape), alpha=group["lr"] * size)
+                kernel.grad = None  # hides the kernel from AdamW
+        super().step()
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Push the singular values towards 1 with Newton-Schulz steps (Keller Jordan's coefficients)."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.to(matrix.dtype)

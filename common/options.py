@@ -1,0 +1,144 @@
+"""The flags that the training scripts share. Standard library only, so that --help answers at once."""
+
+import argparse
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+Recipes = dict[str, dict[str, Any]]
+
+# Options that leave the updates as they are, so a run may continue under other values.
+BOOKKEEPING = {
+    *("output_dir", "given", "log_with", "log_every", "timeout"),
+    *("checkpoint_period", "checkpoint_every_steps", "checkpoint_minutes", "keep_checkpoints"),
+}
+LENGTH = {"epochs", "max_steps"}
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return value
+
+    convert.__name__ = kind.__name__  # argparse names it in "invalid int value"
+    return convert
+
+
+COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+
+
+def image_size(text: str) -> list[int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[x×]([1-9]\d*))?", text.lower())):
+        raise argparse.ArgumentTypeError(f"expected N or WIDTHxHEIGHT, not {text}")
+    return [int(match[1]), int(match[2] or match[1])]
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags override the recipe, and the recipe overrides the defaults given here."""
+
+    def __init__(self, script: str, description: str | None, recipes: Recipes) -> None:
+        rows = (f"  {name}: " + " ".join(f"{k}={v}" for k, v in row.items()) for name, row in recipes.items())
+        super().__init__(
+            usage="accelerate launch [launch options] %(prog)s [options]",
+            description=description,
+            epilog="Every flag also works with underscores.\n\nrecipes:\n" + "\n".join(rows),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.recipes = recipes
+        self.fallbacks: dict[str, Any] = {"script": Path(script).stem}
+        add = self.flag
+        add("--recipe", "reference", "a named set of defaults, listed below", choices=list(recipes))
+        add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
+        add("--output-dir", None, "where the run lives; by default a folder under runs/", metavar="DIR")
+        add("--epochs", 5, "passes over the training split", "--total-epochs", type=COUNT)
+        add("--max-steps", None, "end the run after this many updates", type=COUNT)
+        add("--batch-size", None, "most samples per process in one forward pass", type=COUNT)
+        add("--global-batch-size", None, "samples per update, on any number of processes", type=COUNT)
+        add("--seed", 0, "fixes the first weights, the order and the augmentation", type=number(int, 0, 2**32 - 1))
+        add("--limit-train", None, "use N training samples", type=COUNT)
+        add("--limit-eval", None, "use N samples of each evaluation split", type=COUNT)
+        add("--val-fraction", 0.0, "share to hold out if there is no validation split", type=number(float, 0, 0.9))
+        add("--optimizer", "adam", "muon trains kernels, AdamW the rest", choices=["sgd", "adam", "adamw", "muon"])
+        add("--lr", 1e-3, "peak learning rate", type=AMOUNT)
+        add("--schedule", "constant", "how the rate falls over the epochs", choices=["constant", "linear", "cosine"])
+        add("--warmup", 0.0, "share of the steps over which the rate rises", type=FRACTION)
+        add("--momentum", 0.0, "Nesterov momentum of sgd", type=FRACTION)
+        add("--weight-decay", 0.0, "on weights, not on biases or norms", type=AMOUNT)
+        add("--checkpoint-period", 1, "save every N epochs", type=COUNT)
+        add("--checkpoint-every-steps", None, "also save every N steps", type=COUNT)
+        add("--checkpoint-minutes", 5.0, "also save when the last save is this old", type=AMOUNT)
+        add("--keep-checkpoints", 3, "how many to keep", type=COUNT)
+        add("--log-every", 20, "steps per line of metrics.jsonl", type=COUNT)
+        add("--log-with", None, "also report to an Accelerate tracker, such as tensorboard", metavar="NAME")
+        add("--timeout", 600, "seconds to wait for a silent process", type=COUNT)
+
+    def flag(self, name: str, default: Any, help: str, *aliases: str, **details: Any) -> None:
+        if "type" in details:
+            details.setdefault("metavar", "N" if details["type"].__name__ == "int" else "X")
+        action = self.add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
+        self.fallbacks[action.dest] = default
+        if shown := self.recipes["reference"].get(action.dest, default):
+            action.help = f"{help} (reference: {shown})"
+
+    def image_flags(self) -> None:
+        add = self.flag
+        add("--image-size", None, "what images are resized to: N or WIDTHxHEIGHT", type=image_size, metavar="SIZE")
+        add("--image-column", None, "of Hub or Parquet data; detected if not given", metavar="NAME")
+        add("--label-column", None, "the labels or masks, likewise", "--mask-column", metavar="NAME")
+        add("--mean", None, "subtracted from pixels in 0-1: one value, or one per channel", type=float, nargs="+")
+        add("--std", None, "divides them", type=number(float, 1e-6), nargs="+")
+        add("--label-smoothing", 0.0, "of the training loss", type=FRACTION)
+        add("--flip", False, "mirror half of the images", action=argparse.BooleanOptionalAction)
+        add("--shift", 0.0, "move by up to this share of a side", type=FRACTION)
+        add("--zoom", 0.0, "enlarge or shrink by a factor of up to 1 + X", type=AMOUNT)
+        add("--crop", 1.0, "train on random windows, with this share of each side", type=number(float, 0.05, 1))
+        add("--jitter", 0.0, "vary brightness, contrast and saturation by this share", type=FRACTION)
+        add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
+
+    def resnet_flags(self, models: list[str]) -> None:
+        self.flag("--model", models[0], "follows --pretrained if not given", choices=models)
+        self.flag("--pretrained", None, "ResNet weights to start from, or 'none'", metavar="HUB_ID_OR_FILE")
+        self.flag("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
+
+    def resolve(self, argv: Sequence[str]) -> argparse.Namespace:
+        dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
+        given = vars(self.parse_args(dashed))
+        recipe = dict(self.recipes[given.get("recipe", "reference")])
+        if "batch_size" in given:
+            recipe.pop("global_batch_size", None)
+        elif "global_batch_size" in given and "global_batch_size" not in recipe:
+            recipe.pop("batch_size", None)
+        args = argparse.Namespace(**self.fallbacks | recipe | given, given=sorted(given))
+        args.output_dir = str(Path(args.output_dir).expanduser()) if args.output_dir else default_output_dir(args)
+        return args
+
+
+def experiment(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name not in BOOKKEEPING}
+
+
+def default_output_dir(args: argparse.Namespace) -> str:
+    # A longer run continues a shorter one, unless a schedule makes their early steps differ.
+    length = LENGTH if args.schedule == "constant" and not args.warmup else {"max_steps"}
+    identity = {name: value for name, value in experiment(args).items() if name not in length}
+    if Path(args.data).exists():
+        identity["data"] = str(Path(args.data).resolve())
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return f"runs/{args.script}-{args.recipe}-{digest[:8]}"
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
+    """Compares the options that both sides know, so that a flag added later contradicts no earlier run."""
+    return [
+        f"{'script' if name == 'script' else '--' + name.replace('_', '-')} is {value}, but {theirs[name]} {where}"
+        for name, value in ours.items()
+        if name in theirs and value != theirs[name]
+    ]

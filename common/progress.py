@@ -1,0 +1,57 @@
+"""What a person sees while a run goes: a bar on a terminal, plain lines in a log file, a closing table."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+LINE_EVERY_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, total: int, done: int = 0, unit: str = "step", visible: bool = True) -> None:
+        self.total, self.done, self.unit, self.visible = total, done, unit, visible
+        self.first, self.started, self.last_line = done, time.monotonic(), time.monotonic()
+        # On stdout, since the single-process launcher turns stderr into a pipe.
+        drawn = visible and sys.stdout.isatty()
+        self.bar = tqdm(
+            total=total, initial=done, unit=unit, file=sys.stdout, disable=not drawn, leave=False, dynamic_ncols=True
+        )
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        self.bar.update(count)
+
+    def status(self, text: str) -> None:
+        now = time.monotonic()
+        if not self.bar.disable:
+            self.bar.set_postfix_str(text, refresh=False)
+        elif now - self.last_line > LINE_EVERY_SECONDS or (self.done == self.total and self.unit == "step"):
+            self.last_line = now
+            left = (now - self.started) * (self.total - self.done) / max(1, self.done - self.first)
+            self.say(f"{self.unit} {self.done:,}/{self.total:,}  {text}  {tqdm.format_interval(left)} left")
+
+    def say(self, text: str) -> None:
+        if self.visible:
+            tqdm.write(text, file=sys.stdout)
+            sys.stdout.flush()
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if abs(value) >= 1e-3 or value == 0 else f"{value:.2e}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def scalars(scores: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in scores.items() if not isinstance(value, dict)}
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(text.ljust(width) for text, width in zip(line, widths)).rstrip() for line in lines)

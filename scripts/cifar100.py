@@ -1,0 +1,133 @@
+"""Classify colour images: CIFAR-100, or your own.
+
+accelerate launch scripts/cifar100.py
+accelerate launch scripts/cifar100.py --recipe fast
+accelerate launch scripts/cifar100.py --data photos/ --pretrained timm/resnet18.a1_in1k --image-size 224
+"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from common import options
+
+# fmt: off
+CIFAR = dict(data="uoft-cs/cifar100", image_size=[32, 32])
+TUNED = dict(CIFAR, val_fraction=0.05, flip=True, mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762])
+RECIPES: options.Recipes = {
+    "reference": dict(CIFAR, model="resnet50", val_fraction=0.2, optimizer="adam", lr=1e-3, batch_size=100, epochs=5),
+    "fast": dict(TUNED, model="compact", optimizer="muon", lr=0.01, weight_decay=0.05, schedule="linear", warmup=0.1,
+                 label_smoothing=0.2, shift=0.06, global_batch_size=256, batch_size=128, epochs=5),
+    "finetune": dict(TUNED, pretrained="timm/resnet50.a1_in1k", image_size=[64, 64], optimizer="adamw", lr=2e-3,
+                     weight_decay=0.05, schedule="linear", warmup=0.1, label_smoothing=0.1, global_batch_size=128,
+                     batch_size=64, epochs=2),
+    "accurate": dict(TUNED, model="resnet50", small_stem=True, optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=5e-4,
+                     schedule="cosine", warmup=0.025, label_smoothing=0.1, shift=0.125, erase=0.25,
+                     global_batch_size=128, epochs=200, checkpoint_period=5),
+}
+# fmt: on
+
+
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser = options.Parser(__file__, __doc__, RECIPES)
+    parser.image_flags()
+    parser.resnet_flags(["resnet50", "resnet34", "resnet18", "compact"])
+    parser.flag("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
+    return parser.resolve(argv)
+
+
+if __name__ == "__main__":
+    parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from common import launch, pretrained
+from common.augment import preprocess
+from common.data import Split, load_images
+from common.metrics import ClassificationMetrics
+from common.optim import build_optimizer
+from common.run import Run
+from common.small_maps import use_matmul_convolutions
+
+
+class Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def convolution(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),  # first, so the next two see a quarter as much
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    model: nn.Module
+    if args.model == "compact":
+        model = nn.Sequential(
+            convolution(3, 32, pool=True),
+            convolution(32, 64),
+            convolution(64, 128, pool=True),
+            Residual(convolution(128, 128)),
+            convolution(128, 256, pool=True),
+            Residual(convolution(256, 256)),
+            convolution(256, 512, pool=True),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(512, len(spec["classes"])),
+        )
+    else:
+        from torchvision.models import get_model
+
+        model = get_model(args.model, num_classes=len(spec["classes"]))
+        if args.small_stem:
+            model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def evaluate(run: Run, split: Split) -> None:
+    metrics = ClassificationMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for images, labels, _ in batches:
+            metrics.add(model(preprocess(images, run.args)), labels, images)
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**launch.settings(args))
+    launch.start(accelerator, args)
+    weights = pretrained.fetch(args)
+    data = load_images(args, channels=3, synthetic_classes=100)
+
+    with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
+        model = build_model(args, data.spec)
+        if weights:
+            pretrained.load_into(model, weights)
+        if args.sync_batchnorm:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        optimizer = build_optimizer(model, args)
+        model, optimizer, train_loader = accelerator.prepare(model, optimizer, run.train_loader())
+
+        for _epoch in run.epochs(model, optimizer):
+            for (images, labels, keys), share in run.batches(train_loader):
+                with accelerator.accumulate(model):
+                    logits = model(preprocess(images, args, keys))
+                    loss = (
+                        F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum") * share
+                    )
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.end_batch(loss)  # logs, saves when due, stops if asked to
+            for split in run.splits_to_score():
+                evaluate(run, split)
+
+
+if __name__ == "__main__":
+    main(parse_args(sys.argv[1:]))

@@ -1,0 +1,108 @@
+"""Check a launch before a job depends on it. Launch this exactly as you would a training script.
+
+accelerate launch --config_file accelerate_configs/multi_node.yaml --machine_rank 0 scripts/doctor.py
+"""
+
+import argparse
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--output-dir", "--output_dir", default="runs", help="the folder to check (default: runs)")
+    parser.add_argument("--timeout", type=int, default=60, help="seconds to wait for a silent process (default: 60)")
+    parser.set_defaults(log_with=None)
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+
+import os
+import platform
+import socket
+import statistics
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from common import launch, machine
+from common.errors import refuse_if_any
+from common.progress import table
+
+
+def time_all_reduce(accelerator: Accelerator, elements: int, repeats: int) -> tuple[float, bool]:
+    """The median seconds, and whether every sum was right."""
+    processes, times, right = accelerator.num_processes, [], True
+    for _ in range(repeats):
+        tensor = torch.full((elements,), accelerator.process_index + 1.0, device=accelerator.device)
+        accelerator.wait_for_everyone()
+        started = time.perf_counter()
+        torch.distributed.all_reduce(tensor)
+        tensor[0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+        right &= bool((tensor == processes * (processes + 1) / 2).all())
+    return statistics.median(times), all(gather_object([right]))
+
+
+def check_folder(folder: Path) -> dict[str, bool]:
+    """Each process leaves a file in the folder, and looks for the first process's."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker = tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")  # noqa: SIM115
+    except OSError:
+        marker = None
+    first = gather_object([marker and Path(marker.name).name])[0]
+    found = {"writable": marker is not None, "shared": bool(first) and os.path.exists(folder / first)}
+    gather_object([None])  # everyone has looked before the files go
+    return found
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**launch.settings(args))
+    faults = launch.launch_faults(accelerator)
+    interface = os.environ.get("GLOO_SOCKET_IFNAME" if accelerator.device.type == "cpu" else "NCCL_SOCKET_IFNAME")
+    versions = {"python": platform.python_version()} | {
+        name: version(name) for name in ("torch", "accelerate", "ddp-recipes")
+    }
+    me = {"host": socket.gethostname(), "rank": accelerator.process_index, "device": str(accelerator.device)}
+    me |= {"threads": launch.thread_count(), **versions, "interface": interface or "automatic"}
+    rows = gather_object([me | check_folder(Path(args.output_dir))])
+    accelerator.print(table(rows))
+
+    if accelerator.num_processes > 1:
+        (latency, small_right), (seconds, large_right) = (
+            time_all_reduce(accelerator, *size) for size in [(1, 50), (2**22, 5)]
+        )
+        verdict = "correct" if small_right and large_right else "WRONG"
+        accelerator.print(
+            f"\nall-reduce: {verdict}, latency {latency * 1e3:.2f} ms, bandwidth {2**24 / seconds / 1e6:,.0f} MB/s"
+        )
+        if verdict == "WRONG":
+            faults.append("an all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1, and have the hardware checked.")
+    sharing = "shared by all processes" if all(row["shared"] for row in rows) else "not shared, which is fine"
+    accelerator.print(f"output folder {args.output_dir}: {sharing if rows[0]['writable'] else 'not writable'}")
+
+    if not rows[0]["writable"]:
+        faults.append(f"the first process cannot write to {args.output_dir}. Choose another --output-dir.")
+    for name in ("torch", "accelerate", "ddp-recipes"):
+        if len({row[name] for row in rows}) > 1:
+            faults.append(f"the versions of {name} differ. Install the same one on every machine.")
+    if any(gather_object([accelerator.device.type == "cpu" and launch.local_processes() > machine.available_cores()])):
+        accelerator.print("A machine has more processes than cores. That works, but fewer would be faster.")
+    accelerator.end_training()
+    refuse_if_any(faults, "this launch has faults:")
+    accelerator.print("No faults found.")
+
+
+if __name__ == "__main__":
+    main(parse_args(sys.argv[1:]))

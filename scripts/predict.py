@@ -1,0 +1,191 @@
+"""Use a finished run on new input: one image, a folder of images, or a table.
+
+python scripts/predict.py runs/pets photos/ --output labels.csv
+python scripts/predict.py runs/streets frames/ --output masks/
+python scripts/predict.py runs/prices houses.csv --output priced.csv
+"""
+
+import argparse
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("run_dir", type=Path, help="a training run's output folder")
+    parser.add_argument("input", type=Path, help="an image, a folder of images, or a CSV, TSV or Parquet file")
+    parser.add_argument("--output", type=Path, required=True, help="a CSV file, or for segmentation a folder")
+    parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
+    parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, if in doubt")
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+
+import csv
+import functools
+import importlib
+import io
+import itertools
+import json
+import re
+
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common import checkpoint
+from common.augment import preprocess
+from common.data import folders, parallel
+from common.data.pictures import read_image
+from common.errors import UserError, refuse_if_any
+from common.files import write_whole
+from common.metrics import class_map
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class TrainedModel:
+    """A run's weights, in the model that the script of that name beside this one builds."""
+
+    def __init__(self, run_dir: Path, best: bool) -> None:
+        weights = run_dir / ("best.safetensors" if best else "model.safetensors")
+        try:
+            card = json.loads((run_dir / "model.json").read_bytes())
+            if card["format_version"] > checkpoint.FORMAT_VERSION:
+                raise ValueError("a newer ddp-recipes wrote it")
+            self.spec, name = card["spec"], card["options"]["script"]
+            if name not in [file.stem for file in Path(__file__).parent.glob("*.py")]:
+                raise ValueError(f"it was trained by {name}.py, which must lie beside predict.py")
+            script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+            self.args = Namespace(**vars(script.parse_args([])) | card["options"])
+            self.network = script.build_model(self.args, self.spec).to(DEVICE).eval()
+            self.network.load_state_dict(safetensors.torch.load_file(weights))
+        except (OSError, ValueError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+            raise UserError(f"cannot load {weights}; is {run_dir} a finished run? {error}") from None
+
+    def on_images(self, files: list[Path], problems: list[str]) -> Iterator[tuple[Path, tuple[int, int], Tensor]]:
+        """Yields each readable file with its own size and its logits."""
+        size = self.spec["image_size"]
+        read = functools.partial(
+            read_image, size=size, channels=self.spec["channels"], crop="mask_ids" not in self.spec
+        )
+        decoded = parallel.map_samples(read, zip(files), len(files), "Predicting", parallel.chunk_for(size))
+        while batch := list(itertools.islice(decoded, parallel.chunk_for(size))):
+            problems += [f"{file}: {result}" for (file,), result in batch if isinstance(result, ValueError)]
+            if good := [(file, *result[:2]) for (file,), result in batch if not isinstance(result, ValueError)]:
+                paths, pixels, sizes = zip(*good)
+                images = preprocess(torch.from_numpy(np.stack(pixels)).to(DEVICE), self.args)
+                yield from zip(paths, sizes, self.network(images))
+
+
+def label_rows(model: TrainedModel, files: list[Path], problems: list[str]) -> Iterator[list[Any]]:
+    yield ["path", "prediction", "confidence"]
+    for file, _, logits in model.on_images(files, problems):
+        yield [file, model.spec["classes"][int(logits.argmax())], f"{logits.softmax(0).max():.6f}"]
+
+
+def table_rows(model: TrainedModel, path: Path, decimal: str | None) -> Iterator[list[Any]]:
+    from common.data import numbers, tables, tabular  # pandas is slow to import
+
+    columns, target = model.spec["columns"], model.spec["target"]
+    names = [column["name"] for column in columns]
+    numeric = [column["name"] for column in columns if "categories" not in column]
+    index = -1
+    for index, cells in enumerate(tables.read_chunks(path, names)):
+        if index == 0:
+            decimal = numbers.decimal_mark(cells, str(path), decimal)
+            yield [*(f"input_{name}" if name == "prediction" else name for name in cells.columns), "prediction"]
+        problems: list[str] = []
+        typed = tabular.typed_columns(tables.by_key(cells)[names], numeric, str(decimal), str(path), problems)
+        refuse_if_any(problems, "fix these cells:")
+        scaled = model.network(torch.from_numpy(tabular.features(typed, columns)).to(DEVICE)).squeeze(1)
+        respelt = [
+            numbers.plain_numbers(column, str(decimal)).fillna(column)
+            if tables.key(name) in numeric or (decimal == "," and tables.key(name) not in names)
+            else column
+            for name, column in cells.items()
+        ]
+        yield from map(list, zip(*respelt, (scaled.double() * target["std"] + target["mean"]).tolist()))
+    if index < 0:
+        raise UserError(f"{path} has a header and no rows.")
+
+
+def as_text(cell: Any) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    text = str(cell)
+    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(
+        r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text
+    )
+    return f"'{text}" if is_formula else text
+
+
+def write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows(map(as_text, row) for row in rows)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_masks(model: TrainedModel, outputs: dict[Path, Path], problems: list[str]) -> None:
+    ids = np.array(model.spec["mask_ids"], np.uint8 if max(model.spec["mask_ids"]) < 256 else np.uint16)
+    for file, (width, height), logits in model.on_images(list(outputs), problems):
+        png = io.BytesIO()
+        Image.fromarray(ids[class_map(logits, height, width).cpu().numpy()]).save(png, "PNG")
+        outputs[file].parent.mkdir(parents=True, exist_ok=True)
+        write_whole(outputs[file], png.getvalue())
+
+
+def mask_paths(files: list[Path], root: Path, output: Path) -> dict[Path, Path]:
+    sources: dict[Path, Path] = {}
+    for file in files:
+        path = output / file.relative_to(root if root.is_dir() else root.parent).with_suffix(".png")
+        if sources.setdefault(path, file) != file:
+            raise UserError(f"{sources[path]} and {file} would both give {path}. Rename one.")
+    return {file: path for path, file in sources.items()}
+
+
+def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
+    taken = {file.resolve() for file in inputs}
+    clashes = [str(path) for path in outputs if path.resolve() in taken]
+    refuse_if_any(clashes, "the output would overwrite the input. Choose another --output:")
+
+
+@torch.no_grad()
+def main(args: Namespace) -> None:
+    model = TrainedModel(args.run_dir, args.best)
+    is_table = "columns" in model.spec
+    files = [args.input] if args.input.is_file() else list(folders.walk(args.input, folders.IMAGE_SUFFIXES))
+    if not (args.input.is_file() if is_table else files and args.input.exists()):
+        raise UserError(f"found no {'table file' if is_table else 'images'} at {args.input}.")
+    problems: list[str] = []
+    try:
+        if "mask_ids" in model.spec:
+            outputs = mask_paths(files, args.input, args.output)
+            refuse_overwriting([*files, args.input], [args.output, *outputs.values()])
+            write_masks(model, outputs, problems)
+        else:
+            run_files = [path for path in args.run_dir.iterdir() if path.suffix != ".csv"]
+            refuse_overwriting([*files, args.input, *run_files], [args.output])
+            rows = table_rows(model, args.input, args.decimal) if is_table else label_rows(model, files, problems)
+            write_csv(args.output, rows)
+    except OSError as error:
+        raise UserError(f"cannot write {args.output}: {error.strerror}.") from None
+    refuse_if_any(problems, f"{args.output} has every prediction but for these images:")
+    print(f"Wrote {args.output}")
+
+
+if __name__ == "__main__":
+    main(parse_args(sys.argv[1:]))

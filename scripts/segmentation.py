@@ -1,0 +1,176 @@
+"""Label every pixel: generated shapes, or your images and masks.
+
+accelerate launch scripts/segmentation.py
+accelerate launch scripts/segmentation.py --recipe fast --data camvid/ --ignore-index 11
+"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from common import options
+
+# fmt: off
+RECIPES: options.Recipes = {
+    "reference": dict(model="unet", optimizer="adam", lr=1e-3, batch_size=8, epochs=10),
+    "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=2e-3, weight_decay=0.05,
+                 schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.5,
+                 global_batch_size=8, batch_size=4, epochs=28),
+}
+# fmt: on
+
+
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser = options.Parser(__file__, __doc__, RECIPES)
+    parser.image_flags()
+    parser.resnet_flags(["unet", "resnet18", "resnet34", "resnet50"])
+    parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
+    parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
+    parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
+    return parser.resolve(argv)
+
+
+if __name__ == "__main__":
+    parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from common import launch, pretrained
+from common.augment import move_masks, preprocess
+from common.data import Split, load_segmentation
+from common.metrics import IGNORE, SegmentationMetrics
+from common.optim import build_optimizer
+from common.run import Run
+from common.small_maps import use_matmul_convolutions
+
+
+def resize_like(features: Tensor, other: Tensor) -> Tensor:
+    return F.interpolate(features, other.shape[2:], mode="bilinear")
+
+
+def double_convolution(inputs: int, outputs: int) -> nn.Module:
+    """With GroupNorm, unlike BatchNorm, a sample's gradient does not depend on its batch."""
+    layers: list[nn.Module] = []
+    for channels in inputs, outputs:
+        layers += [
+            nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+            nn.GroupNorm(4, outputs),
+            nn.ReLU(inplace=True),
+        ]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):
+    def __init__(self, classes: int, widths: Sequence[int] = (16, 32, 64, 128)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(double_convolution, [3, *widths], widths))
+        self.up = nn.ModuleList(double_convolution(wide + narrow, narrow) for narrow, wide in zip(widths, widths[1:]))
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        skips: list[Tensor] = []
+        for block in self.down:
+            skips.append(block(F.max_pool2d(skips[-1], 2, ceil_mode=True) if skips else images))
+        features = skips.pop()
+        for block, skip in zip(reversed(self.up), reversed(skips)):
+            features = block(torch.cat([skip, resize_like(features, skip)], dim=1))
+        return self.head(features)
+
+
+class ResNetPyramid(nn.Module):
+    """A ResNet whose four stages are summed from coarse to fine."""
+
+    def __init__(self, classes: int, resnet: str, width: int = 64) -> None:
+        super().__init__()
+        from torchvision.models import get_model
+
+        def unit(inputs: int, size: int) -> nn.Module:
+            convolution = nn.Conv2d(inputs, width, size, padding=size // 2, bias=False)
+            return nn.Sequential(convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True))
+
+        self.encoder: Any = get_model(resnet)
+        self.lateral = nn.ModuleList(unit(self.encoder.fc.in_features // part, 1) for part in (8, 4, 2, 1))
+        self.merge = nn.ModuleList(unit(width, 3) for _ in range(3))
+        self.head = nn.Conv2d(width, classes, 1)
+        del self.encoder.fc
+
+    def forward(self, images: Tensor) -> Tensor:
+        resnet, levels = self.encoder, []
+        features = resnet.maxpool(resnet.relu(resnet.bn1(resnet.conv1(images))))
+        for stage, lateral in zip([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4], self.lateral):
+            features = stage(features)
+            levels.append(lateral(features))
+        features = levels.pop()
+        for merge, level in zip(self.merge, reversed(levels)):
+            features = merge(level + resize_like(features, level))
+        return resize_like(self.head(features).contiguous(), images)
+
+
+def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    classes = len(spec["classes"])
+    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model)
+    return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def class_weights(split: Split, classes: int, power: float) -> Tensor:
+    """From up to 1,000 evenly spaced masks, scaled so that the average pixel weighs 1."""
+    pixels = torch.zeros(classes)
+    for key in range(0, len(split), 1 + len(split) // 1000):
+        _, mask, _ = split.__getitems__([key])
+        pixels += torch.bincount(mask[mask != IGNORE], minlength=classes).cpu()
+    frequency = (pixels / pixels.sum().clamp(min=1)).clamp(min=1e-4)
+    return frequency**-power / (frequency ** (1 - power)).sum()
+
+
+def evaluate(run: Run, split: Split) -> None:
+    metrics = SegmentationMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for images, masks, keys in batches:
+            metrics.add(model(preprocess(images, run.args)), masks, images, split.full_masks(keys))
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**launch.settings(args))
+    launch.start(accelerator, args)
+    weights = pretrained.fetch(args)
+    data = load_segmentation(args)
+    balance = None
+    if args.class_balance:
+        balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
+
+    with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
+        model = build_model(args, data.spec)
+        if weights:
+            pretrained.load_into(model.get_submodule("encoder"), weights)
+        if args.sync_batchnorm:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        optimizer = build_optimizer(model, args)
+        model, optimizer, train_loader = accelerator.prepare(model, optimizer, run.train_loader())
+
+        for _epoch in run.epochs(model, optimizer):
+            for (images, masks, keys), share in run.batches(train_loader):
+                with accelerator.accumulate(model):
+                    logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
+                    total = F.cross_entropy(
+                        logits,
+                        masks,
+                        balance,
+                        ignore_index=IGNORE,
+                        label_smoothing=args.label_smoothing,
+                        reduction="sum",
+                    )
+                    loss = total * (share / args.crop**2)  # `share` counts the labelled pixels of whole masks
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.end_batch(loss)  # logs, saves when due, stops if asked to
+            for split in run.splits_to_score():
+                evaluate(run, split)
+
+
+if __name__ == "__main__":
+    main(parse_args(sys.argv[1:]))
