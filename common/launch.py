@@ -139,7 +139,7 @@ def _explain_lost_contact(kind: type[BaseException], error: BaseException, trace
             "Check the other machines' output and the network (scripts/doctor.py), then run the same command again.\n"
             f"Cause: {str(error).splitlines()[0]}"
         )
-        print(UserError(message), file=sys.stderr, flush=True)
+        print(UserError(message), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr for a buffer here
         os._exit(1)  # an orderly exit would wait for the lost process
     if kind is not KeyboardInterrupt:
         sys.__excepthook__(kind, error, trace)

@@ -5,6 +5,7 @@ import json
 import re
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -58,7 +59,7 @@ def _read(source: str) -> tuple[Weights, dict[str, list[float]]]:
         path = _download(source)
     try:
         if path.suffix == ".safetensors":
-            content = safetensors.torch.load_file(path)
+            content: dict[str, Any] = safetensors.torch.load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
         named = {re.sub(r"^(module\.|_orig_mod\.)+", "", k): v for k, v in content.get("state_dict", content).items()}

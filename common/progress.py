@@ -44,7 +44,7 @@ class Progress:
 def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) >= 1e-3 or value == 0 else f"{value:.2e}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
 def scalars(scores: dict[str, Any]) -> dict[str, Any]:

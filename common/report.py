@@ -38,7 +38,7 @@ def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dic
             f"{split}:   {'     '.join(scores)}",
             fontsize=15,
         )
-        top, bottom = figure.subfigures(2, 1, height_ratios=[2, 3.2])
+        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[2, 3.2]).flat
         _curves(top, rows, metrics.headline)
         if isinstance(metrics, ClassificationMetrics):
             _classification(bottom, metrics, split)
@@ -68,7 +68,7 @@ def _curves(figure: SubFigure, rows: list[dict[str, Any]], headline: str) -> Non
 
 
 def _classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    left, right = figure.subfigures(1, 2)
+    left, right = figure.subfigures(1, 2, squeeze=False).flat
     names = [_short(name) for name in metrics.spec["classes"]]
     mistakes = sorted((-count, pair) for pair, count in metrics.sums["pairs"].items() if pair[0] != pair[1])[:12]
     axes = left.subplots()
@@ -87,7 +87,7 @@ def _classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
 
 
 def _segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    left, right = figure.subfigures(1, 2, width_ratios=[3, 2])
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[3, 2]).flat
     order = [*range(0, 20, 2), *range(1, 20, 2)]  # the strong colours first
     palette = matplotlib.colormaps["tab20"](np.resize(order, len(metrics.spec["classes"])))[:, :3]
     grid = _blank_grid(left, len(metrics.examples), 3)

@@ -20,6 +20,7 @@ from common import checkpoint, options
 from common.data import Data, Split
 from common.errors import UserError
 from common.journal import UNTIMED_STEPS, Journal, require_finite, tracker_values
+from common.meetings import Meetings
 from common.metrics import Metrics
 from common.optim import learning_rate
 from common.progress import Progress, cell, scalars, table
@@ -30,9 +31,6 @@ from common.together import on_main
 
 Batch = tuple[Tensor, ...]  # inputs, targets, keys
 
-# The processes meet to share losses and stop requests about this often, rather than in every step.
-MEETING_SECONDS = 2.0
-MOST_STEPS_BETWEEN_MEETINGS = 200
 
 
 class Run:
@@ -62,8 +60,7 @@ class Run:
         self.journal = Journal(**self.saved["progress"]["journal"]) if self.saved else Journal()
         self.published_rows = len(self.journal.rows)
         self.losses: list[Tensor] = []  # one per batch since the last meeting, still on the device
-        self.samples_since_meeting = 0
-        self.next_meeting, self.saved_at = self.step + 1, time.monotonic()
+        self.saved_at = time.monotonic()
         self.scored: dict[str, Metrics] = {}
 
     def _exit_unless_steps_remain(self, done: int, finished: bool) -> None:
@@ -87,6 +84,7 @@ class Run:
             if row["step"] == self.step:
                 self.accelerator.log(tracker_values(row), step=self.step)
         self.stop = StopRequest()
+        self.meetings = Meetings(self.accelerator, self.stop)
         self.progress = Progress(self.last_step, self.step, visible=self.accelerator.is_main_process)
         return self
 
@@ -127,35 +125,30 @@ class Run:
             yield from self._steps(loader, 1)
             self._restore()
         self.rehearsing, self.saved = False, None
-        self.met_at, self.met_step = time.monotonic(), self.step
+        self.meetings.restart_clock()
         yield from self._steps(loader, steps)
 
     def _steps(self, loader: Iterable[Batch], count: int) -> Iterator[tuple[Batch, float]]:
-        self.sampler.first_step = self.step
-        batches, parts = iter(loader), self.sampler.accumulation
-        device = self.accelerator.device
-        generator = (
-            torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
-        )
-        for keys in itertools.islice(self.sampler.global_batches(), count):
+        sampler, device = self.sampler, self.accelerator.device
+        sampler.first_step = self.step
+        batches, parts = iter(loader), sampler.processes * sampler.accumulation
+        generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+        compiled = hasattr(self.model, "_orig_mod")
+        for keys in itertools.islice(sampler.global_batches(), count):
             self.samples_in_step = len(keys)
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate(self.args, self.step, self.schedule_steps)
             # For dropout and the like: a continued run draws what an unbroken one would.
             generator.manual_seed(hash((self.args.seed, self.step, self.accelerator.process_index)))
             # DDP divides by the processes, and `accelerator.backward` by the accumulation steps.
-            share = self.sampler.processes * parts / max(1, self.data.train.count_targets(keys))
+            share = parts / max(1, self.data.train.count_targets(keys))
+            # BatchNorm refuses a lone sample. Two copies at half weight have the same statistics.
+            doubled = self.has_batchnorm and len(keys) < 2 * parts
             # Running an epoch's short last step eagerly saves compiling the model again.
-            eager = len(keys) < min(self.sampler.global_batch, self.sampler.samples) and hasattr(
-                self.model, "_orig_mod"
-            )
-            with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
-                for batch in itertools.islice(batches, parts):
-                    if self.has_batchnorm and len(batch[0]) == 1:
-                        # BatchNorm refuses one value per channel. Two copies at half weight have the same statistics.
-                        yield tuple(torch.cat([tensor, tensor]) for tensor in batch), share / 2
-                    else:
-                        yield batch, share
+            short = len(keys) < min(sampler.global_batch, sampler.samples)
+            with torch.compiler.set_stance("force_eager") if compiled and short else contextlib.nullcontext():
+                for batch in itertools.islice(batches, sampler.accumulation):
+                    yield (tuple(torch.cat([t, t]) for t in batch), share / 2) if doubled else (batch, share)
         next(batches, None)  # lets the loader see its end, or Accelerate takes it to be still running
 
     def end_batch(self, loss: Tensor) -> None:
@@ -166,7 +159,7 @@ class Run:
         if not self.accelerator.sync_gradients:
             return
         self.step += 1
-        self.samples_since_meeting += self.samples_in_step
+        self.meetings.samples += self.samples_in_step
         self.progress.advance()
         every, epoch_over = self.args.checkpoint_every_steps, self.step == self.epoch_end
         save_due = (
@@ -174,33 +167,26 @@ class Run:
             or (epoch_over and self.epoch % self.args.checkpoint_period == 0)
             or bool(every and self.step % every == 0)
         )
-        alone_and_stopping = self.stop.made and self.accelerator.num_processes == 1
-        if save_due or epoch_over or self.step >= self.next_meeting or alone_and_stopping:
+        if save_due or epoch_over or self.meetings.due() or self.step - self.first_step <= UNTIMED_STEPS:
             self._meet(save_due)
 
     def _meet(self, save_due: bool) -> None:
-        """One all-reduce shares the losses, any stop request and the clocks, so all decide alike."""
-        steps, processes = self.step - self.met_step, self.accelerator.num_processes
-        losses = torch.stack(self.losses).float().view(steps, -1).mean(1).tolist()  # waits for the device
-        now = time.monotonic()
-        *losses, stops, seconds, unsaved = self._sum([*losses, self.stop.made, now - self.met_at, now - self.saved_at])
-        self.journal.add_time(time.monotonic() - self.met_at, self.samples_since_meeting, self.step - self.first_step)
-        for step, loss in enumerate(losses, self.met_step + 1):
-            self.journal.add_loss(step, loss / processes)
+        mine = torch.stack(self.losses).float().view(-1, self.sampler.accumulation).mean(1).tolist()
+        (*losses, unsaved_seconds), seconds, samples = self.meetings.hold([*mine, time.monotonic() - self.saved_at])
+        self.losses = []
+        self.journal.add_time(seconds, samples, self.step - self.first_step)
+        for step, loss in enumerate(losses, self.step - len(losses) + 1):
+            self.journal.add_loss(step, loss)
             if step % self.args.log_every == 0 or step == self.epoch_end:
                 self.journal.log_losses(step, self.epoch, learning_rate(self.args, step - 1, self.schedule_steps))
         self._publish()
-        speed = self.journal.samples_per_second
-        self.progress.status(
-            f"epoch {self.epoch}  loss {cell(sum(losses) / steps / processes)}  {speed:,.0f} samples/s"
-        )
-        if stops:
+        mean_loss, speed = sum(losses) / len(losses), self.journal.samples_per_second
+        self.progress.status(f"epoch {self.epoch}  loss {cell(mean_loss)}  {speed:,.0f} samples/s")
+        if self.meetings.stopping:
             self._save_and_exit()
-        if save_due or unsaved / processes > 60 * self.args.checkpoint_minutes:
+        if save_due or unsaved_seconds > 60 * self.args.checkpoint_minutes:
             self._save()
-        gap = 1 if self.step - self.first_step < UNTIMED_STEPS else _steps_to_next_meeting(seconds / processes / steps)
-        self.losses, self.samples_since_meeting = [], 0
-        self.next_meeting, self.met_step, self.met_at = self.step + gap, self.step, time.monotonic()
+            self.meetings.restart_clock()
 
     def splits_to_score(self) -> list[Split]:
         """Validation after each epoch and test after the last; test after each if there is no validation."""
@@ -224,28 +210,22 @@ class Run:
         shown = "  ".join(f"{name} {cell(value)}" for name, value in scalars(scores).items())
         self.progress.say(f"epoch {self.epoch} {split.name}:  {shown}")
         if split.name == "validation":
-            on_main(lambda: self.folder.keep_if_best(self.network, self.step, metrics))
+            first = sum(row.get("split") == "validation" for row in self.journal.rows) == 1
+            on_main(lambda: self.folder.keep_if_best(self.network, self.step, metrics.merit(), first))
 
     def _evaluation_batches(self, split: Split) -> Iterator[Batch]:
         processes = self.accelerator.num_processes
-        batch = max(self.sampler.global_batch // self.sampler.accumulation, processes * split.cheap_batch)
-        loader = self.accelerator.prepare(
-            split.loader(StepSampler(len(split), batch, processes), self.accelerator.device)
-        )
-        met_at, met_count, next_meeting = time.monotonic(), 0, 1
-        for count, batch in enumerate(loader, 1):
+        samples = max(self.sampler.global_batch // self.sampler.accumulation, processes * split.cheap_batch)
+        loader = split.loader(StepSampler(len(split), samples, processes), self.accelerator.device)
+        meetings = Meetings(self.accelerator, self.stop)
+        for count, batch in enumerate(loader := self.accelerator.prepare(loader), 1):
             if len(batch[0]):
                 yield batch
-            if count in (next_meeting, len(loader)) or processes == 1:
-                stops, seconds = self._sum([self.stop.made, time.monotonic() - met_at])
-                if stops:
+            meetings.samples += samples
+            if meetings.due() or count == len(loader):
+                meetings.hold()
+                if meetings.stopping:
                     self._save_and_exit()
-                next_meeting = count + _steps_to_next_meeting(seconds / processes / (count - met_count))
-                met_at, met_count = time.monotonic(), count
-
-    def _sum(self, values: list[float]) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.accelerator.device)
-        return self.accelerator.reduce(tensor, "sum").tolist()
 
     def _publish(self) -> None:
         if rows := self.journal.rows[self.published_rows :]:
@@ -329,7 +309,3 @@ class Run:
 
     def _epoch_of(self, step: int) -> int:
         return math.ceil(step / self.sampler.steps_per_epoch)
-
-
-def _steps_to_next_meeting(seconds_per_step: float) -> int:
-    return max(1, min(MOST_STEPS_BETWEEN_MEETINGS, int(MEETING_SECONDS / max(seconds_per_step, 1e-6))))

@@ -1,5 +1,6 @@
 """The output folder, which only the first process touches: who may use it, and what a run leaves there."""
 
+import contextlib
 import json
 import time
 from argparse import Namespace
@@ -14,7 +15,6 @@ from common import checkpoint, options
 from common.data import Data
 from common.errors import UserError, refuse_if_any
 from common.files import as_json, lock, write_whole
-from common.metrics import Metrics
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
 LIBRARIES = ("ddp-recipes", "torch", "torchvision", "accelerate", "datasets", "numpy", "pillow")
@@ -87,15 +87,13 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write {path}: {error.strerror}. Make room, then run the command again.") from None
 
-    def keep_if_best(self, network: nn.Module, step: int, metrics: Metrics) -> None:
-        path, score = self.path / "best.safetensors", metrics.merit()
-        try:
-            with safetensors.safe_open(path, "pt") as best:
-                if float(best.metadata()["merit"]) >= score:
-                    return
-        except (OSError, safetensors.SafetensorError):
-            pass
-        write_whole(path, checkpoint.weights_file(network, {"step": str(step), "merit": repr(score)}))
+    def keep_if_best(self, network: nn.Module, step: int, merit: float, first: bool) -> None:
+        """The file carries its own score, so it and the score cannot part in a kill."""
+        path = self.path / "best.safetensors"
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as best:
+            if not first and float(best.metadata()["merit"]) >= merit:
+                return
+        write_whole(path, checkpoint.weights_file(network, {"step": str(step), "merit": repr(merit)}))
 
     def finish(self, network: nn.Module, data: Data, results: dict[str, Any], picture: bytes) -> None:
         card = {"format_version": checkpoint.FORMAT_VERSION, "options": results["options"], "spec": data.spec}

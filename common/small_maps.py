@@ -16,7 +16,7 @@ class MatmulConv2d(nn.Conv2d):
         count, height, width, _ = pixels.shape
         down, across = self.stride
         if self.kernel_size == (1, 1):
-            return F.linear(pixels[:, ::down, ::across], self.weight.flatten(1)).permute(0, 3, 1, 2)
+            return F.linear(pixels[:, ::down, ::across], taps.flatten(1)).permute(0, 3, 1, 2)
         if height > 2 or width > 2:
             return super().forward(input)
         # Every output pixel sees the whole map, through its own window of the kernel.

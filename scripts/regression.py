@@ -64,6 +64,8 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**launch.settings(args))
     launch.start(accelerator, args)
     data = load_table(args)
+    if args.recipe == "reference" and data.source != "synthetic" and len(data.train) < 10_000:
+        accelerator.print("The reference recipe is made for 20,000 rows. For this table, try --recipe small-table.")
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)

@@ -1,0 +1,136 @@
+"""The reference recipes as a tutorial would write them, in plain DDP or in Lightning. Started by speed.py.
+
+Both get the decoded arrays in memory, as torchvision's data sets hold them, and one thread per available core.
+"""
+
+import importlib
+import itertools
+import json
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from common.journal import UNTIMED_STEPS
+from common.machine import available_cores
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Samples(Dataset):
+    def __init__(self, folder: Path) -> None:
+        self.inputs, self.targets = np.load(folder / "inputs.npy"), torch.from_numpy(np.load(folder / "targets.npy"))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        sample = self.inputs[index]
+        if sample.ndim == 1:
+            return torch.from_numpy(sample), self.targets[index]
+        return torchvision.transforms.functional.to_tensor(sample), self.targets[index].long()
+
+
+def recipe(script: str, spec: dict[str, Any]) -> tuple[Namespace, nn.Module, Loss]:
+    module = importlib.import_module(f"common.scripts.{script}")
+    args = module.parse_args([])
+    if script == "regression":
+        return args, module.build_model(args, spec), lambda outputs, targets: F.mse_loss(outputs.squeeze(1), targets)
+    plain = {
+        "cifar100": lambda count: torchvision.models.resnet50(num_classes=count),
+        "segmentation": lambda count: module.UNet(count),
+    }
+    model = plain[script](len(spec["classes"])) if script in plain else module.build_model(args, spec)
+    return args, model, lambda outputs, targets: F.cross_entropy(outputs, targets, ignore_index=-1)
+
+
+def optimizer_for(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    return {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[args.optimizer](model.parameters(), lr=args.lr)
+
+
+def plain_ddp(
+    args: Namespace, model: nn.Module, loss: Loss, samples: Samples, batch: int, after_step: Callable[[], None]
+) -> None:
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    model = model.to(device)
+    if dist.get_world_size() > 1:
+        model = DistributedDataParallel(model)
+    optimizer, sampler = optimizer_for(model, args), DistributedSampler[Any](samples)
+    loader = DataLoader(samples, batch, sampler=sampler)
+
+    def batches() -> Any:
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield from loader
+
+    for inputs, targets in itertools.islice(batches(), args.max_steps):
+        optimizer.zero_grad()
+        loss(model(inputs.to(device)), targets.to(device)).backward()
+        optimizer.step()
+        after_step()
+    dist.destroy_process_group()
+
+
+def with_lightning(
+    args: Namespace, model: nn.Module, loss: Loss, samples: Samples, batch: int, after_step: Callable[[], None]
+) -> None:
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: list[Tensor]) -> Tensor:
+            return loss(self.model(batch[0]), batch[1])
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            after_step()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return optimizer_for(self, args)
+
+    quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(devices=int(os.environ["WORLD_SIZE"]), max_steps=args.max_steps, **quiet)
+    trainer.fit(Task(), DataLoader(samples, batch, shuffle=True))
+
+
+def main(kind: str, script: str, steps: str, data: str, output: str) -> None:
+    processes, first = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0"
+    torch.set_num_threads(max(1, available_cores() // processes))
+    args, model, loss = recipe(script, json.loads(Path(data, "spec.json").read_text()))
+    args.max_steps, batch = int(steps), args.batch_size or args.global_batch_size // processes
+    counter, times = itertools.count(1), []
+
+    def after_step() -> None:
+        step = next(counter)
+        if step == 1 and first:
+            print("first step done", flush=True)
+        if step in (UNTIMED_STEPS, args.max_steps):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times.append(time.perf_counter())
+
+    {"ddp": plain_ddp, "lightning": with_lightning}[kind](args, model, loss, Samples(Path(data)), batch, after_step)
+    if first:
+        rate = (args.max_steps - UNTIMED_STEPS) * batch * processes / (times[1] - times[0])
+        Path(output, "results.json").write_text(json.dumps({"train_samples_per_second": rate, "world_size": processes}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,135 @@
+"""Samples per second on each reference recipe: ours, plain DDP and Lightning, in turn."""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from watch import ROOT, launcher, watch
+
+from common.data import load_images, load_segmentation, load_table
+from common.machine import available_cores
+from common.progress import table
+
+GPUS = torch.cuda.device_count()
+STEPS = {"cifar100": 9, "fashion_mnist": 600, "segmentation": 9, "regression": 1280}
+
+
+def export_data(script: str, flags: list[str], folder: Path) -> None:
+    """Fills our cache, and gives the baselines the same decoded samples."""
+    args = importlib.import_module(f"common.scripts.{script}").parse_args(flags)
+    if script in ("cifar100", "fashion_mnist"):
+        data = load_images(args, *((3, 100) if script == "cifar100" else (1, 10)))
+    else:
+        data = load_table(args) if script == "regression" else load_segmentation(args)
+    for name in ("inputs", "targets"):
+        np.save(folder / f"{name}.npy", data.train.arrays[name][data.train.rows])
+    (folder / "spec.json").write_text(json.dumps(data.spec))
+
+
+def measure(
+    kind: str, script: str, processes: int, flags: list[str], data: Path, launch: list[str]
+) -> tuple[float, ...]:
+    """Samples per second, seconds to the end of the first step, and the largest process's memory."""
+    steps = STEPS[script] * (20 if GPUS and STEPS[script] < 100 else 1)
+    with tempfile.TemporaryDirectory() as output:
+        if kind == "ours":
+            config = "single_gpu" if processes == 1 else "multi_gpu" if GPUS else "cpu"
+            command = [*launcher(config, processes), *launch, ROOT / "benchmarks/announce.py", script, *flags]
+            command += ["--max-steps", steps, "--limit-eval", 2, "--output-dir", output]
+        else:
+            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+            command += [
+                "--nproc-per-node",
+                processes,
+                ROOT / "benchmarks/baselines.py",
+                kind,
+                script,
+                steps,
+                data,
+                output,
+            ]
+        first_step, memory = watch(command, lambda text: "first step done" in text)
+        results = json.loads(Path(output, "results.json").read_text())
+    assert results["world_size"] == processes
+    return results["train_samples_per_second"], first_step, memory[0]
+
+
+def matmul_rate() -> float:
+    """The best float32 FLOP/s that all the cores, or all the GPUs, reach on large matrices."""
+    torch.set_num_threads(available_cores())
+    torch.set_float32_matmul_precision("high" if GPUS else "highest")
+    size, times = 8192 if GPUS else 3072, []
+    matrix = torch.rand(size, size, device="cuda" if GPUS else "cpu")
+    for _ in range(6):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return max(1, GPUS) * 2 * size**3 / min(times)
+
+
+def resnet_flops(ours: bool) -> float:
+    """Per sample, forward and backward."""
+    import torchvision
+
+    from common.small_maps import use_matmul_convolutions
+
+    model = torchvision.models.resnet50(num_classes=100)
+    with FlopCounterMode(display=False) as counter:
+        (use_matmul_convolutions(model) if ours else model)(torch.rand(2, 3, 32, 32)).sum().backward()
+    return counter.get_total_flops() / 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scripts", nargs="+", choices=list(STEPS), default=list(STEPS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=GPUS or 2)
+    parser.add_argument("--launch", default="", help="launch options for our scripts, such as '--mixed_precision bf16'")
+    for script in STEPS:
+        parser.add_argument(
+            f"--{script.replace('_', '-')}", default="synthetic", help="its --data, then any data flags"
+        )
+    args = parser.parse_args()
+    kinds = ["ours", "ddp", *(["lightning"] if importlib.util.find_spec("lightning") else [])]
+    # The one-process runs show the scaling.
+    entrants = [(kind, args.processes) for kind in kinds] + [("ours", 1)] * (args.processes > 1)
+    rows: list[dict[str, Any]] = []
+    peak = matmul_rate()
+    for script in args.scripts:
+        flags = ["--data", *shlex.split(getattr(args, script))]
+        runs: dict[tuple[str, int], list[tuple[float, ...]]] = {entrant: [] for entrant in entrants}
+        with tempfile.TemporaryDirectory() as data:
+            export_data(script, flags, Path(data))
+            for kind, processes in entrants * args.repeats:
+                runs[kind, processes].append(
+                    measure(kind, script, processes, flags, Path(data), shlex.split(args.launch))
+                )
+                print(f"{script}, {kind} on {processes}: {runs[kind, processes][-1][0]:,.1f} samples/s", flush=True)
+        baseline = statistics.median(run[0] for run in runs["ddp", args.processes])
+        for (kind, processes), measured in runs.items():
+            rates = [run[0] for run in measured]
+            rate, first_step, memory = map(statistics.median, zip(*measured))
+            digits = 1 if rate < 100 else 0
+            rows.append({
+                "script": script, "data": Path(flags[1]).name, "program": kind, "processes": processes,
+                "samples/s (range)": f"{rate:,.{digits}f} ({min(rates):,.{digits}f}-{max(rates):,.{digits}f})",
+                "vs DDP": f"{rate / baseline:.2f}", "first step": f"{first_step:.1f} s", "peak MB": round(memory),
+                "of matmul": f"{rate * resnet_flops(kind == 'ours') / peak:.0%}" if script == "cifar100" else None,
+            })  # fmt: skip
+    device = f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else f"{available_cores()} cores"
+    print(f"\n{table(rows)}\n\n{device}, torch {torch.__version__}, matrix multiplication at {peak / 1e9:,.0f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""What test_process_counts.py launches: many short runs in one process group, since a launch is slow."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import Accelerator, PartialState
+from helpers import parse, rewind, train
+
+from common import launch
+from common.augment import preprocess
+from common.data import Data, Split, load_images
+from common.errors import UserError
+from common.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
+from common.run import Run
+
+AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --jitter 0.2 --erase 0.2 --schedule cosine --warmup 0.2"
+SAVED = "--data synthetic --checkpoint-every-steps 1 --keep-checkpoints 99 --log-every 2 --limit-eval 13"
+# 65 = 2 × 32 + 1: a batch that three processes cannot divide, then one sample for all of them.
+ANY_SIZE = {
+    "fashion_mnist": f"{SAVED} {AUGMENTED} --limit-train 65 --global-batch-size 32 --epochs 3 --lr 0.05",
+    "regression": f"{SAVED} --limit-train 65 --global-batch-size 32 --epochs 3 --lr 0.05 --schedule linear",
+    "segmentation": f"{SAVED} {AUGMENTED} --limit-train 17 --global-batch-size 8 --epochs 2 --image-size 24",
+}
+RESUMED = {name: f"{flags} --batch-size 3" for name, flags in ANY_SIZE.items()} | {
+    "cifar100": f"{SAVED} {AUGMENTED} --recipe fast --image-size 16 --limit-train 25 --global-batch-size 12 "
+    "--batch-size 3 --epochs 2 --checkpoint-every-steps 4"
+}
+RESUME_STEP = 4  # inside the second epoch
+METRIC_SAMPLES = (101, 2)
+
+
+def metric_case(samples):
+    rng = np.random.default_rng(samples)
+    masks = rng.integers(-1, 4, (samples, 5, 6)).astype(np.int16)
+    return {
+        "classes": (rng.normal(size=(samples, 7)).astype(np.float32), rng.integers(0, 7, samples)),
+        "masks": (
+            rng.normal(size=(samples, 5, 5, 6)).astype(np.float32) - 9 * np.eye(5, dtype=np.float32)[4, :, None, None],
+            masks,
+        ),
+        "values": tuple(rng.normal(size=(2, samples)).astype(np.float32)),
+    }
+
+
+def start(name, folder, flags):
+    args = parse(name, "--output-dir", folder, flags)
+    accelerator = Accelerator(**launch.settings(args))
+    launch.start(accelerator, args)
+    return accelerator, args
+
+
+def split_of(name, inputs, targets, **more):
+    return Split(name, {"inputs": inputs, "targets": targets, **more}, np.arange(len(targets)))
+
+
+def sharded_metrics(folder):
+    """The inputs are the model's outputs, so the expected scores are known."""
+    accelerator, args = start("regression", folder, "--global-batch-size 8")
+    filler = split_of("train", np.zeros((4, 1), np.float32), np.zeros(4, np.float32))
+    run = Run(accelerator, args, Data("made", {}, "", filler, [])).__enter__()
+    model = torch.nn.Linear(1, 1)
+    next(run.epochs(model, torch.optim.SGD(model.parameters())))
+    spec, scores = {"classes": list("abcde"), "target": {"std": 3.0}}, {}
+    Split.cheap_batch, cheap_batch = 1, Split.cheap_batch  # several batches per process
+    for samples in METRIC_SAMPLES:
+        for task, kind in (
+            ("classes", ClassificationMetrics),
+            ("masks", SegmentationMetrics),
+            ("values", RegressionMetrics),
+        ):
+            split, metrics = split_of("test", *metric_case(samples)[task]), kind(spec)
+            with run.evaluating(split, metrics) as (_, batches):
+                for outputs, targets, keys in batches:
+                    more = {
+                        "classes": [outputs],
+                        "masks": [outputs, task == "masks" and split.full_masks(keys)],
+                        "values": [],
+                    }
+                    metrics.add(outputs, targets, *more[task])
+            scores[f"{task}-{samples}"] = metrics.scores()
+    Split.cheap_batch = cheap_batch
+    return scores
+
+
+def observed_batches(folder):
+    """Each sample that this process is fed: its step, rate, key, and a checksum of its augmented pixels."""
+    accelerator, args = start("fashion_mnist", folder, ANY_SIZE["fashion_mnist"] + " --batch-size 5")
+    run = Run(accelerator, args, load_images(args, 1, 10)).__enter__()
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, run.train_loader())
+    seen = []
+    for _ in run.epochs(model, optimizer):
+        for (images, _, keys), _ in run.batches(loader):
+            checksums = (preprocess(images, args, keys).flatten(1).double() * torch.arange(784)).sum(1).tolist()
+            seen += [[run.step, optimizer.param_groups[0]["lr"], *sample] for sample in zip(keys.tolist(), checksums)]
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(torch.ones(1)).sum())
+            run.end_batch(loss)
+    return seen
+
+
+def collectives_outside_ddp(folder):
+    calls, originals = (
+        [],
+        {name: getattr(torch.distributed, name) for name in ("all_reduce", "broadcast", "all_gather_object")},
+    )
+    for name, original in originals.items():
+        setattr(torch.distributed, name, lambda *a, original=original, **k: calls.append(1) or original(*a, **k))
+    train("regression", folder, "--max-steps 600 --global-batch-size 6")
+    vars(torch.distributed).update(originals)
+    return len(calls)
+
+
+def stop_during_evaluation(folder):
+    """The last process alone gets a signal, in the second epoch's evaluation."""
+    add, state = RegressionMetrics.add, PartialState()
+
+    def add_and_signal(self, *batch):
+        add(self, *batch)
+        if state.is_last_process and (folder / "checkpoints/step-00000006").exists():
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    RegressionMetrics.add = add_and_signal
+    try:
+        train("regression", folder, RESUMED["regression"])
+    except SystemExit as stop:
+        return stop.code
+    finally:
+        RegressionMetrics.add = add
+
+
+def refused(name, folder, *flags):
+    try:
+        train(name, folder, *flags)
+    except UserError as error:
+        return error.message
+
+
+def main(root):
+    PartialState.destroy_process_group = lambda *_: None  # the next run needs the group
+    accelerator, _ = start("regression", root, "")
+    size, rank = accelerator.num_processes, accelerator.process_index
+    here = root / str(size)
+
+    def rewound(source, name, step=RESUME_STEP):
+        if rank == 0:
+            rewind(source, here / name, step)
+        accelerator.wait_for_everyone()
+        return here / name
+
+    for name, flags in ANY_SIZE.items():
+        train(name, here / name, flags)
+    for name, flags in RESUMED.items():
+        train(name, here / f"{name}-accumulated", flags)
+        train(name, rewound(here / f"{name}-accumulated", f"{name}-resumed"), flags)
+    for name in ("fashion_mnist", "regression"):  # a relay: 2 → 3 → 1 processes, each from the last one's checkpoint
+        flags = ANY_SIZE[name].replace("--global-batch-size 32", "--batch-size 16")
+        source, step = {2: (None, 0), 3: (root / "2", 4), 1: (root / "3", 7)}[size]
+        train(
+            name, rewound(source / f"{name}-relay", f"{name}-relay", step) if source else here / f"{name}-relay", flags
+        )
+    # One step of SGD at rate 1 moves the weights by exactly the gradient.
+    one_step = "--optimizer sgd --lr 1 --max-steps 1 --global-batch-size 3"
+    train("segmentation", here / "gradient", "--data", root / "mostly-ignored", one_step)
+    train(
+        "cifar100",
+        here / "batchnorm",
+        "--data synthetic --model compact --image-size 16 --limit-eval 13",
+        one_step,
+        "--global-batch-size 24 --batch-size 4",
+    )
+
+    report = {
+        "metrics": sharded_metrics(here / "metrics"),
+        "seen": observed_batches(here / "seen"),
+        "collectives": collectives_outside_ddp(here / "collectives"),
+        "stop_status": stop_during_evaluation(here / "stopped"),
+        "nan": refused("regression", here / "nan", "--lr 1000"),
+        "truncated": refused("cifar100", here / "truncated", "--data", root / "truncated"),
+        "options": refused("regression", here / "options", "--max-steps 1 --seed", rank),
+    }
+    gc.collect()
+    train("regression", here / "stopped", RESUMED["regression"])
+    (here / f"report-{rank}.json").write_text(json.dumps(report))
+    if size > 1:
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

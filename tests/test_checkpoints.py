@@ -1,0 +1,192 @@
+"""What happens to a run folder, on one process."""
+
+import errno
+import json
+import os
+import shutil
+import zlib
+
+import pytest
+import safetensors
+import torch
+from helpers import checkpoint_steps, logged, parse, refusal, results, rewind, script, train, weight_gap
+from made_data import class_folders
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from common import launch
+
+FLAGS = "--limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2 --val-fraction 0.1"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    train("regression", folder, FLAGS)
+    assert checkpoint_steps(folder) == [5, 10, 15]
+    return folder
+
+
+@pytest.fixture
+def interrupted(finished, tmp_path):
+    return rewind(finished, tmp_path / "run", 10)
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "progress.json", "manifest.json"])
+@pytest.mark.parametrize("damage", ["empty", "flipped", "missing"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, interrupted, name, damage, capsys):
+    path = interrupted / "checkpoints/step-00000010" / name
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink() if damage == "missing" else path.write_bytes(b"" if damage == "empty" else content)
+    assert train("regression", interrupted, FLAGS)["resumed_from_step"] == 5
+    assert "damaged checkpoint" in capsys.readouterr().err
+    assert weight_gap(interrupted, finished) == 0 and logged(interrupted) == logged(finished)
+
+
+def test_a_kill_after_the_last_checkpoint_only_repeats_the_evaluation(finished, tmp_path):
+    folder = rewind(finished, tmp_path / "run", 15)
+    assert train("regression", folder, FLAGS)["test"] == results(finished)["test"]
+    assert logged(folder) == logged(finished)
+
+
+def test_a_checkpoint_cannot_run_code(interrupted, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    folder = interrupted / "checkpoints/step-00000010"
+    torch.save(Payload(), folder / "optimizer.pt")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["crc32"]["optimizer.pt"] = zlib.crc32((folder / "optimizer.pt").read_bytes())
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert train("regression", interrupted, FLAGS)["resumed_from_step"] == 5
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_is_never_silently_restarted(interrupted):
+    (interrupted / "checkpoints/step-00000010/manifest.json").write_text('{"format_version": 99}')
+    assert "Upgrade" in refusal(train, "regression", interrupted, FLAGS)
+    for manifest in interrupted.glob("checkpoints/*/manifest.json"):
+        manifest.unlink()
+    assert "every checkpoint" in refusal(train, "regression", interrupted, FLAGS)
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(finished, interrupted, monkeypatch):
+    def fsync_fails_for_checkpoints(descriptor):
+        if (interrupted / "checkpoints/.partial").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync_fails_for_checkpoints)
+        message = refusal(train, "regression", interrupted, FLAGS, "--keep-checkpoints 1")
+    assert "No space left" in message and str(interrupted) in message
+    assert sorted(os.listdir(interrupted / "checkpoints")) == ["step-00000005", "step-00000010"]
+    train("regression", interrupted, FLAGS)
+    assert weight_gap(interrupted, finished) == 0
+
+
+def test_pruning_deletes_only_what_we_wrote(interrupted):
+    theirs = [
+        interrupted / "checkpoints" / name for name in ("notes/a.txt", "step-00000001/a.txt", "step-00000005/a.txt")
+    ]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    train("regression", interrupted, FLAGS, "--keep-checkpoints 1")
+    assert checkpoint_steps(interrupted) == [1, 5, 15] and all(path.exists() for path in theirs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--lr 0.5", "--lr is 0.5, but 0.05"), ("--seed 1", "--seed"), ("--model linear", "--model"),
+        ("--global-batch-size 4", "global batch is 8"), ("--batch-size 4", "global batch is 8"),
+        ("--limit-train 39", "--limit-train"), ("--epochs 1", "has done 10 steps"),
+    ],
+)  # fmt: skip
+def test_contradictions_are_named_and_change_nothing(interrupted, flags, named):
+    before = snapshot(interrupted)
+    assert named in refusal(train, "regression", interrupted, FLAGS, flags)
+    assert snapshot(interrupted) == before
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    train("fashion_mnist", tmp_path / "run", "--epochs 1 --data", class_folders(tmp_path / "here"))
+    moved = shutil.move(tmp_path / "here", tmp_path / "there")
+    assert train("fashion_mnist", tmp_path / "run", "--epochs 2 --data", moved)["resumed_from_step"] == 1
+    shutil.copy(moved / "cat/0.png", moved / "cat/1.png")
+    assert "other samples" in refusal(train, "fashion_mnist", tmp_path / "run", "--epochs 3 --data", moved)
+
+
+def test_a_finished_run_says_so_and_changes_nothing(finished, capsys):
+    before = snapshot(finished)
+    with pytest.raises(SystemExit, match="^0$"):
+        train("regression", finished, FLAGS)
+    assert "already finished" in capsys.readouterr().out and snapshot(finished) == before
+
+
+@pytest.mark.parametrize("shorter", ["--epochs 2", "--max-steps 7"])
+def test_a_longer_run_extends_a_shorter_one(finished, tmp_path, shorter):
+    steps = train("regression", tmp_path, FLAGS, shorter)["steps"]
+    assert train("regression", tmp_path, FLAGS)["resumed_from_step"] == steps
+    assert weight_gap(tmp_path, finished) == 0
+
+
+def test_dropout_resumes_exactly(tmp_path, monkeypatch):
+    layers = torch.nn.Sequential
+    monkeypatch.setattr(
+        script("regression"), "build_model", lambda *_: layers(torch.nn.Dropout(), torch.nn.Linear(20, 1))
+    )
+    train("regression", tmp_path / "whole", FLAGS)
+    train("regression", rewind(tmp_path / "whole", tmp_path / "resumed", 10), FLAGS)
+    assert weight_gap(tmp_path / "whole", tmp_path / "resumed") == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("--checkpoint-period 2", [10, 15]),
+        ("--checkpoint-every-steps 4", [4, 5, 8, 10, 12, 15]),
+        ("--checkpoint-minutes 0", [1, 2, 3, 5, 10, 15]),
+    ],
+)
+def test_when_checkpoints_are_saved(tmp_path, flags, steps, monkeypatch):
+    monkeypatch.setattr("common.meetings.SECONDS_APART", 1e6)
+    train("regression", tmp_path, FLAGS, flags, "--keep-checkpoints 9")
+    assert checkpoint_steps(tmp_path) == steps
+
+
+def test_the_best_weights_are_those_of_the_best_validation_score(tmp_path):
+    train("regression", tmp_path, FLAGS, "--lr 0.7 --epochs 7 --model linear")
+    best = min((row for row in logged(tmp_path) if row.get("split") == "validation"), key=lambda row: row["rmse"])
+    with safetensors.safe_open(tmp_path / "best.safetensors", "pt") as weights:
+        assert int(weights.metadata()["step"]) == best["step"] < 35
+
+
+def test_the_default_folder_follows_the_experiment():
+    def folder(flags):
+        return parse("fashion_mnist", flags).output_dir
+
+    assert folder("") == folder("--epochs 9 --checkpoint-period 2 --lr 0.001") == folder("--max-steps 3")
+    different = ["", "--lr 0.1", "--seed 1", "--data synthetic", "--recipe fast", "--recipe fast --epochs 99"]
+    assert len(set(map(folder, different))) == len(different)
+
+
+def test_tensorboard_continues_across_a_resume(tmp_path):
+    train("regression", tmp_path / "whole", FLAGS, "--log-with tensorboard")
+    train("regression", folder := rewind(tmp_path / "whole", tmp_path / "resumed", 5), FLAGS, "--log-with tensorboard")
+    events = EventAccumulator(str(folder / "logs/regression")).Reload()
+    for split, name in ("train", "loss"), ("validation", "r2"):
+        rows = [row for row in logged(folder) if row.get("split", "train") == split]
+        found = events.Scalars(f"{split}/{name}")
+        assert [event.step for event in found] == [row["step"] for row in rows]
+        assert [event.value for event in found] == pytest.approx([row[name] for row in rows])
+
+
+def test_a_missing_tracker_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "get_available_trackers", list)
+    assert "pip install wandb" in refusal(train, "regression", tmp_path, "--log-with wandb")

@@ -1,0 +1,187 @@
+"""The scripts as users start them."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+import torchvision
+from accelerate.commands.config.config_args import load_config_from_file
+from helpers import (
+    ACCELERATE,
+    CONFIGS,
+    ROOT,
+    Job,
+    checkpoint_steps,
+    is_gone,
+    launch_command,
+    logged,
+    refusal,
+    results,
+    run,
+    script_file,
+    train,
+    wait_until,
+    words,
+)
+from PIL import Image
+from safetensors.torch import load_file
+
+from common.machine import available_cores
+
+SMOKE = {
+    "cifar100": "--limit-train 9 --limit-eval 7 --batch-size 4 --epochs 1",
+    "fashion_mnist": "--limit-train 640 --limit-eval 7 --epochs 2 --lr 0.1",
+    "segmentation": "--limit-train 64 --limit-eval 7 --epochs 2 --image-size 32",
+    "regression": "--model linear --limit-train 16 --limit-eval 7 --batch_size 32 --total_epochs 2",
+}
+ENDLESS = "--epochs 100000 --log-every 1"
+
+
+@pytest.mark.parametrize("name", SMOKE)
+def test_each_script_trains_on_two_processes(name, tmp_path):
+    folder = tmp_path / "run"
+    command = launch_command(2, script_file(name), "--data synthetic --output-dir", folder, SMOKE[name])
+    output = run(command, tmp_path / "log")
+    assert "rank 0 of 2 on cpu" in output and "rank 1 of 2 on cpu" in output
+    assert output.count("global batch") == 1 and "\r" not in output and "Warning" not in output
+    outcome, weights = results(folder), load_file(folder / "model.safetensors")
+    assert (outcome["world_size"], outcome["data"], outcome["test"]["samples"]) == (2, "synthetic", 7)
+    assert outcome["train_seconds"] > 0 and outcome["train_samples_per_second"] > 0 and outcome["versions"]["torch"]
+    assert checkpoint_steps(folder)[-1] == outcome["steps"] == logged(folder)[-1]["step"]
+    assert not any("module." in key for key in weights)
+    assert Image.open(folder / "report.png").size == (1400, 1000)
+    losses = [row["loss"] for row in logged(folder) if "split" not in row]
+    if name == "cifar100":
+        torchvision.models.resnet50(num_classes=100).load_state_dict(weights, strict=True)
+        assert (outcome["steps"], outcome["validation"]["samples"]) == (2, 7)
+    else:
+        assert 0 < losses[-1] < losses[0]
+    assert (
+        outcome["global_batch_size"] == {"cifar100": 8, "fashion_mnist": 64, "segmentation": 16, "regression": 64}[name]
+    )
+
+
+@pytest.mark.parametrize("name", [*SMOKE, "predict", "doctor"])
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--epoch=3", 2)])
+def test_help_and_typos_are_answered_before_the_slow_imports(name, flag, status):
+    done = subprocess.run([sys.executable, "-X", "importtime", script_file(name), flag], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status and "usage:" in done.stdout + done.stderr
+    assert "argparse" in imported and not imported & {"torch", "numpy", "accelerate"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "processes", "machines"),
+    [
+        ("cpu", "MULTI_GPU", 2, 1),
+        ("single_gpu", "NO", 1, 1),
+        ("multi_gpu", "MULTI_GPU", 2, 1),
+        ("multi_node", "MULTI_GPU", 2, 2),
+    ],
+)
+def test_accelerate_reads_the_configs(name, kind, processes, machines):
+    config = load_config_from_file(str(CONFIGS / f"{name}.yaml"))
+    assert (config.distributed_type, config.num_processes, config.num_machines) == (kind, processes, machines)
+
+
+def test_asking_for_cpu_processes_the_way_that_gives_one_names_the_config(tmp_path):
+    command = [*ACCELERATE, *words("launch --cpu --num_processes 2", script_file("regression"))]
+    output = run(command, tmp_path / "log", status=1, cwd=tmp_path)
+    assert "accelerate_configs/cpu.yaml" in output and 'regression.py", line' not in output
+    assert not (tmp_path / "runs").exists()
+
+
+def test_independent_copies_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    assert "independent copies" in refusal(train, "regression", tmp_path)
+
+
+def test_one_process_on_a_terminal_uses_every_core_draws_a_bar_and_saves_on_ctrl_c(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 140))
+    command = launch_command(1, script_file("regression"), ENDLESS, "--output-dir", tmp_path)
+    with subprocess.Popen(command, stdout=theirs, env=environment, start_new_session=True) as launcher:
+        os.close(theirs)
+        screen = b""
+        try:
+            while b"samples/s]" not in screen:
+                screen += os.read(ours, 4096)
+        finally:
+            os.killpg(launcher.pid, signal.SIGINT)
+        while b"Stopped and saved" not in screen:
+            screen += os.read(ours, 4096)
+    assert f"threads: {available_cores()}".encode() in screen and b"%|" in screen
+    assert launcher.returncode != 0 and checkpoint_steps(tmp_path)[-1] == logged(tmp_path)[-1]["step"]
+
+
+def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it(tmp_path):
+    folder, step = tmp_path / "run", 0
+    command = launch_command(2, script_file("regression"), ENDLESS, "--checkpoint-period 1000 --output-dir", folder)
+    ways = [("launcher", signal.SIGTERM), ("worker", signal.SIGUSR1), ("launcher", signal.SIGKILL)]
+    for target, number in ways:
+        with Job(command, tmp_path / "log") as job:
+            job.wait_for(f"resuming from step {step}" if step else "global batch")
+            if not step:
+                assert "in use by another job" in refusal(train, "regression", folder, ENDLESS)
+            (job.process if target == "launcher" else job.workers()[-1]).send_signal(number)
+            assert job.finish(60) != 0
+            wait_until(lambda job=job: all(map(is_gone, job.workers())), 30)
+        assert checkpoint_steps(folder)[-1] > step
+        step = checkpoint_steps(folder)[-1]
+        assert f"Stopped and saved at step {step}." in job.output
+    assert [row["step"] for row in logged(folder) if "split" not in row] == list(range(1, step + 1))
+
+
+def test_a_few_random_kills_lose_nothing(tmp_path):
+    command = [sys.executable, *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts fashion_mnist --seed 1")]
+    assert "3 kills" in (output := run(command, tmp_path / "log")) and "0 runs lost or changed" in output
+
+
+def test_bf16_and_inductor_compile_once_and_save_plain_weights(tmp_path):
+    flags = "--data synthetic --limit-train 200 --limit-eval 50 --epochs 2 --lr 0.1"
+    launcher = "--mixed_precision bf16 --dynamo_backend inductor"
+    command = launch_command(2, launcher, script_file("fashion_mnist"), flags, "--output-dir", tmp_path / "run")
+    output = run(command, tmp_path / "log", env=os.environ | {"TORCH_LOGS": "recompiles,graph_code"})
+    assert "TRACED GRAPH" in output and "Recompiling" not in output
+    outcome, plain = results(tmp_path / "run"), train("fashion_mnist", tmp_path / "plain", flags)
+    assert (outcome["world_size"], outcome["mixed_precision"]) == (2, "bf16")
+    assert 1e-7 < abs(outcome["test"]["loss"] - plain["test"]["loss"]) < 0.02
+    assert (
+        load_file(tmp_path / "run/model.safetensors").keys() == load_file(tmp_path / "plain/model.safetensors").keys()
+    )
+
+
+def test_a_wheel_runs_outside_the_checkout_and_copies_out_its_scripts(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "cifar*-python*", "FashionMNIST"),
+    )
+    install = "-m pip install --quiet --no-deps --no-build-isolation --no-index --target"
+    run([sys.executable, *words(install, site, source)], tmp_path / "log")
+    shutil.rmtree(source)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    where = run([sys.executable, "-c", "import common.scripts as s; print(s.__file__)"], tmp_path / "log", **outside)
+    assert where.startswith(str(site))
+    run(launch_command(2, "-m common.scripts.regression --max-steps 3"), tmp_path / "log", **outside)
+    assert [results(folder)["world_size"] for folder in tmp_path.glob("runs/regression-*")] == [2]
+
+    copy = [sys.executable, site / "bin" / "ddp-recipes", "copy", "mine"]
+    run(copy, tmp_path / "log", **outside)
+    for name in (
+        "scripts/cifar100.py",
+        "scripts/predict.py",
+        "accelerate_configs/cpu.yaml",
+        "accelerate_configs/slurm.sbatch",
+    ):
+        assert (tmp_path / "mine" / name).read_bytes() == (ROOT / name).read_bytes()
+    (tmp_path / "mine/scripts/cifar100.py").write_text("edited")
+    assert "overwritten" in run(copy, tmp_path / "log", status=1, **outside)
+    assert (tmp_path / "mine/scripts/cifar100.py").read_text() == "edited"

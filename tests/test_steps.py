@@ -1,0 +1,119 @@
+"""The pieces of a step: options, sampler, augmentation, optimizer and the faster convolutions."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torchvision
+from helpers import parse, script, train
+
+from common.augment import move_masks, preprocess
+from common.optim import learning_rate, orthogonalise
+from common.sampling import StepSampler, uniform_draws
+from common.small_maps import MatmulConv2d, use_matmul_convolutions
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "sizes"),
+    [
+        ("cifar100", "", (100, None)), ("cifar100", "--global_batch_size=512", (None, 512)),
+        ("fashion_mnist", "", (None, 64)), ("fashion_mnist", "--batch_size 8", (8, None)),
+        ("fashion_mnist", "--batch-size 8 --global-batch-size 50", (8, 50)),
+    ],
+)  # fmt: skip
+def test_batch_flags_override_the_recipe(name, flags, sizes):
+    args = parse(name, flags)
+    assert (args.batch_size, args.global_batch_size) == sizes
+
+
+@pytest.mark.parametrize("flags", ["--epochs 0", "--lr nan", "--batch-size -1", "--image-size 3x", "--recipe best"])
+def test_impossible_values_name_their_flag(flags, capsys):
+    with pytest.raises(SystemExit):
+        parse("cifar100", flags)
+    assert flags.split()[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [("--max-steps 13", 13), ("--max-steps 13 --epochs 2", 4), ("--max-steps 3", 3)]
+)
+def test_max_steps_sets_the_length_unless_the_epochs_given_end_first(tmp_path, flags, steps):
+    assert train("regression", tmp_path, "--limit-train 16", flags)["steps"] == steps
+
+
+def test_any_sampler_deals_each_step_the_same_samples_as_one_process():
+    rng = random.Random(0)
+    for _ in range(300):
+        samples, batch, processes, limit, step = (rng.randint(1, most) for most in (60, 70, 5, 9, 30))
+        sampler = StepSampler(samples, batch, processes, limit, seed=1, first_step=step)
+        parts, each = list(sampler), processes * sampler.accumulation
+        assert len(parts) == len(sampler) and max(map(len, parts)) <= limit
+        whole_epoch = list(StepSampler(samples, batch, seed=1, first_step=step - step % sampler.steps_per_epoch))
+        assert sorted(key % samples for keys in whole_epoch for key in keys) == list(range(samples))
+        assert [sum(parts[n : n + each], []) for n in range(0, len(parts), each)] == whole_epoch[
+            step % sampler.steps_per_epoch :
+        ]
+
+
+def test_draws_are_uniform_and_independent():
+    draws = torch.cat([uniform_draws(torch.arange(20000), seed, 9) for seed in (0, 1)], dim=1)
+    assert (draws.histc(10, 0, 1) / draws.numel() - 0.1).abs().max() < 0.003
+    assert (torch.cat([draws[1:], draws[:-1]], dim=1).T.corrcoef() - torch.eye(36)).abs().max() < 0.035
+
+
+def test_flips_and_shifts_only_move_pixels():
+    images = torch.randint(256, (1, 8, 8, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8).expand(
+        64, -1, -1, -1
+    )
+    plain = preprocess(images, parse("cifar100", "--flip"))
+    flipped = preprocess(images, parse("cifar100", "--flip"), torch.arange(64))
+    same, mirrored = ((flipped - other).abs().amax((1, 2, 3)) < 1e-5 for other in (plain, plain.flip(3)))
+    assert (same ^ mirrored).all() and 20 < same.sum() < 44
+    shifted = preprocess(images, parse("cifar100", "--shift 0.25"), torch.arange(64)) * 255
+    assert (shifted - shifted.round()).abs().max() < 1e-3 and len(shifted.round().unique(dim=0)) > 10
+
+
+def test_a_mask_moves_with_its_image():
+    masks = (torch.arange(48)[:, None] // 16 * 2 + torch.arange(64) // 40).expand(32, -1, -1) * 7
+    args, keys = parse("segmentation", "--flip --shift 0.2 --zoom 0.5 --crop 0.5"), torch.arange(32)
+    moved, images = move_masks(masks, args, keys), preprocess(masks[..., None].byte(), args, keys)[:, 0] * 255
+    assert moved.shape == (32, 24, 32) and set(moved.unique().tolist()) == {0, 7, 14, 21, 28, 35}
+    assert ((images - moved).abs() < 0.01).float().mean() > 0.9  # all but the blended borders
+
+
+def test_the_rate_warms_up_and_falls():
+    args = parse("regression", "--lr 2 --warmup 0.2 --schedule cosine")
+    assert [learning_rate(args, step, 10) for step in (0, 1, 2, 6, 10)] == pytest.approx([1, 2, 2, 1, 0])
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
+def test_orthogonalising_brings_singular_values_near_one(shape):
+    values = torch.linalg.svdvals(orthogonalise(100 * torch.randn(shape, generator=torch.Generator().manual_seed(0))))
+    assert values.min() > 0.6 and values.max() < 1.3
+
+
+@pytest.mark.parametrize("size", [(32, 32), (64, 20), (7, 40)])
+def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
+    torch.manual_seed(0)
+    plain = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 2, 2], 5).double()
+    ours, images = use_matmul_convolutions(copy.deepcopy(plain)), torch.rand(4, 3, *size).double()
+    assert sum(isinstance(layer, MatmulConv2d) for layer in ours.modules()) == 22
+    outputs = [model(images) for model in (plain, ours)]
+    torch.testing.assert_close(*outputs)
+    sum(output.square().sum() for output in outputs).backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (plain, ours)))
+
+
+RECIPES = [
+    (name, recipe)
+    for name in ("cifar100", "fashion_mnist", "segmentation")
+    for recipe in script(name).RECIPES
+    if recipe != "reference"
+]
+
+
+@pytest.mark.parametrize(("name", "recipe"), RECIPES)
+def test_every_recipe_trains_with_a_last_batch_of_one(tmp_path, name, recipe):
+    offline = "" if name == "fashion_mnist" else "--pretrained none --model resnet18"
+    flags = f"--recipe {recipe} --data synthetic --limit-train 5 --limit-eval 3 --global-batch-size 4 --epochs 1"
+    assert train(name, tmp_path, flags, "" if (name, recipe) == ("cifar100", "fast") else offline)["steps"] == 2
