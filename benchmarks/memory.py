@@ -38,7 +38,11 @@ def main() -> None:
                 command = [*launcher("cpu", args.processes), ROOT / "scripts/cifar100.py", "--data", photos]
                 command += [*SHORT_RUN.split(), "--output-dir", f"{scratch}/{scale}-{cache}"]
                 seconds, memory = watch(command, lambda text: "global batch" in text)
-                row = {"images": scale * CLASSES * IMAGES_PER_CLASS, "cache": cache, "until training": f"{seconds:.0f} s"}
+                row = {
+                    "images": scale * CLASSES * IMAGES_PER_CLASS,
+                    "cache": cache,
+                    "until training": f"{seconds:.0f} s",
+                }
                 rows.append(row | {"peak private MB by process": ", ".join(f"{peak:.0f}" for peak in memory)})
     print(table(rows))
 

@@ -32,7 +32,6 @@ from common.together import on_main
 Batch = tuple[Tensor, ...]  # inputs, targets, keys
 
 
-
 class Run:
     """Continues the run in `args.output_dir`, or starts it. Every process makes the same calls."""
 
@@ -132,7 +131,9 @@ class Run:
         sampler, device = self.sampler, self.accelerator.device
         sampler.first_step = self.step
         batches, parts = iter(loader), sampler.processes * sampler.accumulation
-        generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+        generator = (
+            torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+        )
         compiled = hasattr(self.model, "_orig_mod")
         for keys in itertools.islice(sampler.global_batches(), count):
             self.samples_in_step = len(keys)

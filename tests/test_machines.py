@@ -201,7 +201,7 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,requeue_delay=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
 NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
 PartitionName=all Nodes=one,two Default=YES State=UP
@@ -219,6 +219,9 @@ def slurm(tmp_path):
         ip(f"-n {name} link add wire type veth peer name end")
         ip(f"-n {name} address add 192.0.2.1/24 dev wire")
         (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(root=tmp_path))
+        (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but detecting one fails here
+        for node in ("one", "two"):
+            (tmp_path / f"spool-{node}").mkdir()
         (tmp_path / "munge.key").write_bytes(os.urandom(128))
         (tmp_path / "munge.key").chmod(0o600)
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
