@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import queue
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -79,6 +80,8 @@ def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
     """Memory-mapped `datasets.Dataset`s by split. Their Arrow copy lives in `scratch` and goes afterwards."""
     import datasets
 
+    if not sys.stdout.isatty():
+        datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as arrow_folder:
         try:
             if isinstance(source, HubDataset):
