@@ -87,12 +87,7 @@ def launch_faults(accelerator: Accelerator) -> list[str]:
                 f"would run. Launch with a config from accelerate_configs/, or unset {name} if that is what you want."
             )
     # The single-process launcher sets MASTER_ADDR only when it was asked for more than it gives.
-    if (
-        _has_launcher()
-        and "RANK" not in os.environ
-        and _set_by_launcher("MASTER_ADDR")
-        and not accelerator.use_distributed
-    ):
+    if _set_by_launcher("MASTER_ADDR") and "RANK" not in os.environ:
         faults.append(
             "several processes were asked for, but with --cpu, MULTI_CPU or no config Accelerate starts only one. "
             "Use --config_file accelerate_configs/cpu.yaml (multi_node.yaml on several machines), "

@@ -39,7 +39,7 @@ def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dic
             fontsize=15,
         )
         top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[2, 3.2]).flat
-        _curves(top, rows, metrics.headline)
+        _curves(top, rows, metrics.headline, smoothed=bool(results["options"].get("label_smoothing")))
         if isinstance(metrics, ClassificationMetrics):
             _classification(bottom, metrics, split)
         elif isinstance(metrics, SegmentationMetrics):
@@ -51,7 +51,7 @@ def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dic
     return picture.getvalue()
 
 
-def _curves(figure: SubFigure, rows: list[dict[str, Any]], headline: str) -> None:
+def _curves(figure: SubFigure, rows: list[dict[str, Any]], headline: str, smoothed: bool) -> None:
     for axes, name in zip(figure.subplots(1, 2, sharex=True), ("loss", headline)):
         for split in ("train", "validation", "test"):
             points = [
@@ -59,7 +59,8 @@ def _curves(figure: SubFigure, rows: list[dict[str, Any]], headline: str) -> Non
             ]
             if points:
                 marker = "o" if len(points) < (3 if split == "train" else 40) else ""
-                axes.plot(*zip(*points), marker=marker, color=COLOURS[split], label=split)
+                label = "train (smoothed labels)" if split == "train" and smoothed else split
+                axes.plot(*zip(*points), marker=marker, color=COLOURS[split], label=label)
         axes.set(title=_label(name), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.25)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import itertools
 import math
+import statistics
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -60,6 +61,7 @@ class Run:
         self.published_rows = len(self.journal.rows)
         self.losses: list[Tensor] = []  # one per batch since the last meeting, still on the device
         self.saved_at = time.monotonic()
+        self.save_seconds: list[float] = []
         self.scored: dict[str, Metrics] = {}
 
     def _exit_unless_steps_remain(self, done: int, finished: bool) -> None:
@@ -246,15 +248,15 @@ class Run:
     def _save(self) -> None:
         if self.saved_step == self.step:
             return
-        scaler = self.accelerator.scaler
+        started, scaler = time.monotonic(), self.accelerator.scaler
         state = {"optimizer": self.optimizer.state_dict(), "scaler": scaler.state_dict() if scaler else None}
         # A continued run repeats this step's evaluation, so its rows are left out.
         rows = [row for row in self.journal.rows if row["step"] < self.step or "split" not in row]
         progress = self._identity() | {"journal": vars(dataclasses.replace(self.journal, rows=rows))}
-        on_main(
-            lambda: checkpoint.save(self.folder.checkpoints, self.network, state, progress, self.args.keep_checkpoints)
-        )
+        root, keep = self.folder.checkpoints, self.args.keep_checkpoints
+        on_main(lambda: checkpoint.save(root, self.network, state, progress, keep))
         self.saved_step, self.saved_at = self.step, time.monotonic()
+        self.save_seconds.append(self.saved_at - started)
 
     def _save_and_exit(self) -> None:
         self._save()
@@ -271,6 +273,7 @@ class Run:
             "resumed_from_step": self.first_step,
             "train_seconds": self.journal.seconds,
             "train_samples_per_second": self.journal.samples_per_second,
+            "seconds_per_checkpoint": statistics.mean(self.save_seconds) if self.save_seconds else None,
             **scores,
         }
 

@@ -118,9 +118,8 @@ def main(args: Namespace) -> None:
             for (images, labels, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
                     logits = model(preprocess(images, args, keys))
-                    loss = (
-                        F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum") * share
-                    )
+                    total = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum")
+                    loss = total * share  # this batch's part of the update's mean
                     accelerator.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()

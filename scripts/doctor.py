@@ -39,6 +39,9 @@ from common import launch, machine
 from common.errors import refuse_if_any
 from common.progress import table
 
+LIBRARIES = ("torch", "accelerate", "ddp-recipes")
+LARGE = 2**22  # float32 elements
+
 
 def time_all_reduce(accelerator: Accelerator, elements: int, repeats: int) -> tuple[float, bool]:
     """The median seconds, and whether every sum was right."""
@@ -71,30 +74,25 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**launch.settings(args))
     faults = launch.launch_faults(accelerator)
     interface = os.environ.get("GLOO_SOCKET_IFNAME" if accelerator.device.type == "cpu" else "NCCL_SOCKET_IFNAME")
-    versions = {"python": platform.python_version()} | {
-        name: version(name) for name in ("torch", "accelerate", "ddp-recipes")
-    }
+    versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     me = {"host": socket.gethostname(), "rank": accelerator.process_index, "device": str(accelerator.device)}
     me |= {"threads": launch.thread_count(), **versions, "interface": interface or "automatic"}
     rows = gather_object([me | check_folder(Path(args.output_dir))])
     accelerator.print(table(rows))
 
     if accelerator.num_processes > 1:
-        (latency, small_right), (seconds, large_right) = (
-            time_all_reduce(accelerator, *size) for size in [(1, 50), (2**22, 5)]
-        )
-        verdict = "correct" if small_right and large_right else "WRONG"
-        accelerator.print(
-            f"\nall-reduce: {verdict}, latency {latency * 1e3:.2f} ms, bandwidth {2**24 / seconds / 1e6:,.0f} MB/s"
-        )
-        if verdict == "WRONG":
+        latency, small_right = time_all_reduce(accelerator, 1, repeats=50)
+        seconds, large_right = time_all_reduce(accelerator, LARGE, repeats=5)
+        speed = f"latency {latency * 1e3:.2f} ms, bandwidth {4 * LARGE / seconds / 1e6:,.0f} MB/s"
+        accelerator.print(f"\nall-reduce: {'correct' if small_right and large_right else 'WRONG'}, {speed}")
+        if not (small_right and large_right):
             faults.append("an all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1, and have the hardware checked.")
     sharing = "shared by all processes" if all(row["shared"] for row in rows) else "not shared, which is fine"
     accelerator.print(f"output folder {args.output_dir}: {sharing if rows[0]['writable'] else 'not writable'}")
 
     if not rows[0]["writable"]:
         faults.append(f"the first process cannot write to {args.output_dir}. Choose another --output-dir.")
-    for name in ("torch", "accelerate", "ddp-recipes"):
+    for name in LIBRARIES:
         if len({row[name] for row in rows}) > 1:
             faults.append(f"the versions of {name} differ. Install the same one on every machine.")
     if any(gather_object([accelerator.device.type == "cpu" and launch.local_processes() > machine.available_cores()])):

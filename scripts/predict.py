@@ -39,7 +39,7 @@ import re
 import numpy as np
 import safetensors.torch
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from common import checkpoint
@@ -141,9 +141,13 @@ def write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
 
 def write_masks(model: TrainedModel, outputs: dict[Path, Path], problems: list[str]) -> None:
     ids = np.array(model.spec["mask_ids"], np.uint8 if max(model.spec["mask_ids"]) < 256 else np.uint16)
+    signature = PngImagePlugin.PngInfo()
+    signature.add_text("Software", "ddp-recipes")
+    foreign = [str(path) for path in outputs.values() if path.exists() and b"ddp-recipes" not in path.read_bytes()]
+    refuse_if_any(foreign, "these are not earlier predictions, and may be your labels. Choose another --output:")
     for file, (width, height), logits in model.on_images(list(outputs), problems):
         png = io.BytesIO()
-        Image.fromarray(ids[class_map(logits, height, width).cpu().numpy()]).save(png, "PNG")
+        Image.fromarray(ids[class_map(logits, height, width).cpu().numpy()]).save(png, "PNG", pnginfo=signature)
         outputs[file].parent.mkdir(parents=True, exist_ok=True)
         write_whole(outputs[file], png.getvalue())
 

@@ -141,6 +141,7 @@ def main(args: Namespace) -> None:
     balance = None
     if args.class_balance:
         balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
+    criterion = nn.CrossEntropyLoss(balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="sum")
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)
@@ -155,15 +156,7 @@ def main(args: Namespace) -> None:
             for (images, masks, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
                     logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
-                    total = F.cross_entropy(
-                        logits,
-                        masks,
-                        balance,
-                        ignore_index=IGNORE,
-                        label_smoothing=args.label_smoothing,
-                        reduction="sum",
-                    )
-                    loss = total * (share / args.crop**2)  # `share` counts the labelled pixels of whole masks
+                    loss = criterion(logits, masks) * (share / args.crop**2)  # `share` is for uncropped masks
                     accelerator.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()

@@ -177,6 +177,11 @@ def test_parquet_text_labels_share_ids_across_splits(tmp_path):
     assert everything(load(tmp_path).evaluation[0])[1].tolist() == [1]
 
 
+def test_minus_one_is_a_class_among_plain_numbers(tmp_path):
+    write_parquet(tmp_path / "train.parquet", [1, -1, 1], sign=datasets.Value("int8"))
+    assert load(tmp_path).spec["classes"] == ["-1", "1"]
+
+
 def write_torchvision_downloads(root):
     (cifar := root / "cifar-100-python").mkdir(parents=True)
     (cifar / "meta").write_bytes(pickle.dumps({"fine_label_names": ["apple", "bear"]}, protocol=2))

@@ -27,9 +27,8 @@ def decode(writer: Writer, source: hub.Source, args: Namespace, channels: int) -
         if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
             samples, total, classes = _from_arrays(*found)
         elif hub.is_dataset(source):
-            samples, total, classes = _from_dataset(
-                stack.enter_context(hub.open_splits(source, writer.folder)), args, notes
-            )
+            splits = stack.enter_context(hub.open_splits(source, writer.folder))
+            samples, total, classes = _from_dataset(splits, args, notes)
         else:
             samples, total, classes = _from_folders(Path(str(source)), notes)
         if not 2 <= len(classes) <= MOST_CLASSES:
@@ -40,9 +39,8 @@ def decode(writer: Writer, source: hub.Source, args: Namespace, channels: int) -
         size, problems = args.image_size, []
         writer.require_room(total * size[0] * size[1] * channels)
         read = functools.partial(_read, size, channels, len(classes))
-        for (split, name, _, label), pixels in parallel.map_samples(
-            read, samples, total, "Decoding", parallel.chunk_for(size)
-        ):
+        decoded = parallel.map_samples(read, samples, total, "Decoding", parallel.chunk_for(size))
+        for (split, name, _, label), pixels in decoded:
             if isinstance(pixels, ValueError):
                 problems.append(f"{name}: {pixels}")
             else:
@@ -51,9 +49,8 @@ def decode(writer: Writer, source: hub.Source, args: Namespace, channels: int) -
     writer.close({"classes": classes, "image_size": size, "channels": channels}, notes)
 
 
-def _read(
-    size: list[int], channels: int, classes: int, split: str, name: str, image: Any, label: int | None
-) -> np.ndarray:
+def _read(size: list[int], channels: int, classes: int, *sample: Any) -> np.ndarray:
+    _, _, image, label = sample
     if label is None or not 0 <= label < classes:
         raise ValueError("its label is missing or is not one of the classes")
     if not isinstance(image, np.ndarray):
@@ -83,31 +80,29 @@ def _from_dataset(splits: dict[str, Any], args: Namespace, notes: list[str]) -> 
     if label not in others:
         raise UserError(f"--label-column {label} holds images, not labels.")
 
-    values = {
-        split: set(rows.unique(label)) - {None, -1} if label in rows.features else set()
-        for split, rows in splits.items()
-    }
-    for split in [split for split in splits if split != "train" and not values[split]]:
-        notes.append(f"the {split} split has no labels, so it is left out.")
-        del splits[split]
+    values: set[Any] = set()
+    for split, rows in list(splits.items()):
+        present = set(rows.unique(label)) - {None} if label in rows.features else set()
+        if split != "train" and present <= {-1}:  # how the Hub marks a test split's hidden labels
+            notes.append(f"the {split} split has no labels, so it is left out.")
+            del splits[split]
+        else:
+            values |= present
     # Ids come from all splits together, and go by name, so that no split can shift them.
-    if label in named_labels:
-        classes = train.features[label].names
-    else:
-        classes = [str(value) for value in sorted(set().union(*values.values()))]
+    classes = train.features[label].names if label in named_labels else [str(value) for value in sorted(values)]
     ids = {name: index for index, name in enumerate(classes)}
+
+    def id_by_value(feature: Any) -> dict[Any, int | None]:
+        names = getattr(feature, "names", classes)
+        if label not in named_labels:
+            return {value: ids[str(value)] for value in values}
+        return dict(enumerate(range(len(classes)) if names == classes else map(ids.get, names)))
 
     def samples() -> Iterator[Sample]:
         for split, rows in splits.items():
-            own_names = getattr(rows.features[label], "names", classes)
-            id_of = dict(enumerate(range(len(classes)) if own_names == classes else map(ids.get, own_names)))
+            id_of = id_by_value(rows.features[label])
             for row, (picture, value) in enumerate(hub.cells(rows, image, label)):
-                yield (
-                    split,
-                    f"{split} row {row}",
-                    picture,
-                    id_of.get(value) if label in named_labels else ids.get(str(value)),
-                )
+                yield split, f"{split} row {row}", picture, id_of.get(value)
 
     return samples(), sum(map(len, splits.values())), classes
 
