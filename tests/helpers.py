@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -36,11 +37,13 @@ def parse(name, *flags):
     return script(name).parse_args(words(*flags))
 
 
-def train(name, folder, *flags):
+def train(name, folder, *flags, draw=False):
+    """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     gc.collect()  # a run that ended in an error holds its lock for as long as its objects live
     try:
-        script(name).main(parse(name, "--output-dir", folder, *flags))
+        with contextlib.nullcontext() if draw else mock.patch("common.report.draw_report", return_value=b""):
+            script(name).main(parse(name, "--output-dir", folder, *flags))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

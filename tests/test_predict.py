@@ -37,9 +37,8 @@ def test_classification(tmp_path, name, resnet18):
     for split, each in ("train", 5), ("val", 4):
         class_folders(tmp_path / "photos" / split, classes, each)
     flags = ["--pretrained", resnet18] if name == "cifar100" else []
-    scores = train(name, tmp_path / "run", "--epochs 2 --image-size 20x16 --data", tmp_path / "photos", *flags)[
-        "validation"
-    ]
+    flags += ["--epochs 2 --image-size 20x16 --data", tmp_path / "photos"]
+    scores = train(name, tmp_path / "run", *flags, draw=True)["validation"]  # as mathtext, the first name would raise
     run = shutil.move(tmp_path / "run", tmp_path / "moved")
     inputs = shutil.move(tmp_path / "photos/val", tmp_path / "new")
     shutil.rmtree(tmp_path / "photos")
@@ -76,9 +75,8 @@ def test_segmentation_is_scored_and_predicted_at_each_images_own_size(tmp_path, 
     for split in ("train", "val"):
         mask_folders(tmp_path / split, masks)
     flags = ["--recipe fast --pretrained", resnet18] if encoder else []
-    scores = train("segmentation", run := tmp_path / ".run", "--epochs 2 --image-size 18x14 --data", tmp_path, *flags)[
-        "validation"
-    ]
+    flags += ["--epochs 2 --image-size 18x14 --data", tmp_path]
+    scores = train("segmentation", run := tmp_path / ".run", *flags)["validation"]
     predict(run, tmp_path / "val/images", tmp_path / ".out")
     predicted = [np.array(Image.open(tmp_path / f".out/{n}.png")) for n in range(3)]
     assert [mask.shape for mask in predicted] == [mask.shape for mask in masks]
