@@ -51,6 +51,8 @@ from common.files import write_whole
 from common.metrics import class_map
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 class TrainedModel:
@@ -74,10 +76,8 @@ class TrainedModel:
 
     def on_images(self, files: list[Path], problems: list[str]) -> Iterator[tuple[Path, tuple[int, int], Tensor]]:
         """Yields each readable file with its own size and its logits."""
-        size = self.spec["image_size"]
-        read = functools.partial(
-            read_image, size=size, channels=self.spec["channels"], crop="mask_ids" not in self.spec
-        )
+        size, crop = self.spec["image_size"], "mask_ids" not in self.spec
+        read = functools.partial(read_image, size=size, channels=self.spec["channels"], crop=crop)
         decoded = parallel.map_samples(read, zip(files), len(files), "Predicting", parallel.chunk_for(size))
         while batch := list(itertools.islice(decoded, parallel.chunk_for(size))):
             problems += [f"{file}: {result}" for (file,), result in batch if isinstance(result, ValueError)]
@@ -122,10 +122,7 @@ def table_rows(model: TrainedModel, path: Path, decimal: str | None) -> Iterator
 def as_text(cell: Any) -> str:
     """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
     text = str(cell)
-    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(
-        r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text
-    )
-    return f"'{text}" if is_formula else text
+    return f"'{text}" if FORMULA.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
 
 
 def write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
