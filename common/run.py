@@ -147,6 +147,10 @@ class Run:
             share = parts / max(1, self.data.train.count_targets(keys))
             # BatchNorm refuses a lone sample. Two copies at half weight have the same statistics.
             doubled = self.has_batchnorm and len(keys) < 2 * parts
+            if compiled and sampler.accumulation > 1:
+                # Left to the backward pass, gradients would lie in a CUDA graph's memory, which the next pass reuses.
+                for parameter in self.network.parameters():
+                    parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             # Running an epoch's short last step eagerly saves compiling the model again.
             short = len(keys) < min(sampler.global_batch, sampler.samples)
             with torch.compiler.set_stance("force_eager") if compiled and short else contextlib.nullcontext():

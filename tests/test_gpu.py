@@ -53,7 +53,7 @@ def test_gpus_give_the_cpus_weights_and_resume_its_checkpoint(tmp_path, count):
     ["--mixed_precision fp16", "--mixed_precision bf16 --dynamo_backend inductor --dynamo_mode reduce-overhead"],
 )
 def test_mixed_precision_and_cuda_graphs_learn(tmp_path, launcher):
-    flags = "--data synthetic --recipe fast --batch-size 256"
+    flags = "--data synthetic --recipe fast --global-batch-size 256 --batch-size 128"  # two passes per update
     assert on_gpus(1, launcher, "cifar100", tmp_path / "run", flags)["test"]["accuracy"] > 0.9
 
 

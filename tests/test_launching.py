@@ -144,7 +144,9 @@ def test_a_few_random_kills_lose_nothing(tmp_path):
 
 
 def test_bf16_and_inductor_compile_once_and_save_plain_weights(tmp_path):
-    flags = "--data synthetic --limit-train 200 --limit-eval 50 --epochs 2 --lr 0.1"
+    flags = (
+        "--data synthetic --limit-train 200 --limit-eval 50 --epochs 2 --lr 0.1 --global-batch-size 64 --batch-size 16"
+    )
     launcher = "--mixed_precision bf16 --dynamo_backend inductor"
     command = launch_command(2, launcher, script_file("fashion_mnist"), flags, "--output-dir", tmp_path / "run")
     output = run(command, tmp_path / "log", env=os.environ | {"TORCH_LOGS": "recompiles,graph_code"})
