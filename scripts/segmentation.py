@@ -14,9 +14,9 @@ from common import options
 # fmt: off
 RECIPES: options.Recipes = {
     "reference": dict(model="unet", optimizer="adam", lr=1e-3, batch_size=8, epochs=10),
-    "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=2e-3, weight_decay=0.05,
-                 schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.5,
-                 global_batch_size=8, batch_size=4, epochs=28),
+    "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=3e-3, weight_decay=0.05,
+                 schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.25,
+                 global_batch_size=16, batch_size=8, epochs=35),
 }
 # fmt: on
 
