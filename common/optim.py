@@ -65,11 +65,18 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push the singular values towards 1 with Newton-Schulz steps (Keller Jordan's coefficients)."""
+    """Push the singular values towards 1 with four Newton-Schulz steps."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
-    for _ in range(4):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    # Steps composed on the small Gram matrix cost half as much, but diverge in bfloat16.
+    for steps in [1, 1, 1, 1] if x.dtype == torch.bfloat16 else [4]:
+        x = newton_schulz(x @ x.T, steps) @ x
     return x.to(matrix.dtype)
+
+
+def newton_schulz(gram: Tensor, steps: int) -> Tensor:
+    """The matrix that takes x through that many steps, given x @ x.T. The coefficients are Keller Jordan's."""
+    step = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    step.diagonal().add_(3.4445)
+    return step if steps == 1 else newton_schulz(step @ gram @ step, steps - 1) @ step

@@ -92,6 +92,18 @@ def test_orthogonalising_brings_singular_values_near_one(shape):
     assert values.min() > 0.6 and values.max() < 1.3
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.3)])
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_orthogonalising_is_stable_on_low_rank_gradients(dtype, tolerance, rank):
+    torch.manual_seed(0)
+    matrix = ((torch.randn(64, rank) * torch.logspace(0, -4, rank)) @ torch.randn(rank, 288)).to(dtype)
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values /= values.norm()
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    assert torch.linalg.matrix_norm(orthogonalise(matrix) - left * values @ right, 2) < tolerance
+
+
 @pytest.mark.parametrize("size", [(32, 32), (64, 20), (7, 40)])
 def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
     torch.manual_seed(0)
