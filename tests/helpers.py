@@ -40,7 +40,8 @@ def parse(name, *flags):
 def train(name, folder, *flags, draw=False):
     """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    gc.collect()  # a run that ended in an error holds its lock for as long as its objects live
+    if any(folder.glob("*")):  # collecting is slow, but a failed run holds its lock for as long as its objects live
+        gc.collect()
     try:
         with contextlib.nullcontext() if draw else mock.patch("common.report.draw_report", return_value=b""):
             script(name).main(parse(name, "--output-dir", folder, *flags))

@@ -127,6 +127,8 @@ def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it
     for target, number in ways:
         with Job(command, tmp_path / "log") as job:
             job.wait_for(f"resuming from step {step}" if step else "global batch")
+            # A run that was stopped at an epoch's end begins by evaluating, and could stop again on the same step.
+            wait_until(lambda step=step: f'"step": {step + 1},' in (folder / "metrics.jsonl").read_text())
             if not step:
                 assert "in use by another job" in refusal(train, "regression", folder, ENDLESS)
             (job.process if target == "launcher" else job.workers()[-1]).send_signal(number)

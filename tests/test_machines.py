@@ -265,8 +265,10 @@ def test_slurm_job_saves_on_the_time_limit_signal_requeues_and_finishes(slurm, t
     wait_until(lambda: "Restarts=1" in (state := slurm("scontrol show job", job)) and "JobState=PENDING" in state, 90)
     stopped_at = checkpoint_steps(folder)[-1]
     assert f"Stopped and saved at step {stopped_at}." in log.read_text()
-    slurm(f"scontrol update JobId={job} StartTime=now")  # Slurm would hold it back for two minutes
-    wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol show job", job))
+    # Slurm would hold it back for two minutes, and fails a job that restarts in the second of its requeue.
+    slurm(f"scontrol update JobId={job} StartTime=now+2")
+    wait_until(lambda: not slurm("squeue --noheader --jobs", job))
+    assert "JobState=COMPLETED" in slurm("scontrol show job", job), log.read_text()
     assert (results(folder)["world_size"], results(folder)["resumed_from_step"]) == (2, stopped_at)
     train("regression", tmp_path / "alone", flags)
     assert weight_gap(folder, tmp_path / "alone") < 1e-4
