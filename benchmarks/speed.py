@@ -17,9 +17,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from watch import ROOT, launcher, watch
 
+from common._system.machine import available_cores
+from common._system.progress import table
 from common.data import load_images, load_segmentation, load_table
-from common.machine import available_cores
-from common.progress import table
 
 GPUS = torch.cuda.device_count()
 STEPS = {"cifar100": 9, "fashion_mnist": 600, "segmentation": 9, "regression": 1280}

@@ -16,9 +16,10 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, gather_object, set_seed
 
-from common import PARENT_PID, machine, options
+from common import PARENT_PID, options
+from common._system import machine
+from common._system.signals import end_with_parent
 from common.errors import UserError, refuse_if_any
-from common.stopping import end_with_parent
 
 
 def settings(args: Namespace) -> dict[str, Any]:

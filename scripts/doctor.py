@@ -35,9 +35,10 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import launch, machine
+from common import launch
+from common._system import machine
+from common._system.progress import table
 from common.errors import refuse_if_any
-from common.progress import table
 
 LIBRARIES = ("torch", "accelerate", "ddp-recipes")
 LARGE = 2**22  # float32 elements

@@ -42,13 +42,13 @@ import torch
 from PIL import Image, PngImagePlugin
 from torch import Tensor
 
-from common import checkpoint
+from common._system.files import write_whole
 from common.augment import preprocess
 from common.data import folders, parallel
-from common.data.pictures import read_image
+from common.data._images.pictures import read_image
 from common.errors import UserError, refuse_if_any
-from common.files import write_whole
 from common.metrics import class_map
+from common.run import _checkpoint as checkpoint
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -94,7 +94,9 @@ def label_rows(model: TrainedModel, files: list[Path], problems: list[str]) -> I
 
 
 def table_rows(model: TrainedModel, path: Path, decimal: str | None) -> Iterator[list[Any]]:
-    from common.data import numbers, tables, tabular  # pandas is slow to import
+    from common.data._tables import cells as tables
+    from common.data._tables import numbers
+    from common.data._tables import reader as tabular  # pandas is slow to import
 
     columns, target = model.spec["columns"], model.spec["target"]
     names = [column["name"] for column in columns]

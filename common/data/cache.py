@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from common._system.files import as_json, lock, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError, warn
-from common.files import as_json, lock, write_whole
 
 FORMAT = 1  # raise it whenever the same files would decode differently
 

@@ -11,10 +11,12 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from common.data import cache, classification, folders, hub, segmentation, synthetic
+from common._system.leader import once_per_machine
+from common.data import cache, folders, hub, synthetic
+from common.data._images import reader as classification
+from common.data._masks import reader as segmentation
 from common.data.splits import Arrays, Data, cut_splits
 from common.errors import UserError, refuse_if_any, warn
-from common.together import once_per_machine
 
 
 def load_images(args: Namespace, channels: int, synthetic_classes: int) -> Data:
@@ -36,7 +38,7 @@ def load_segmentation(args: Namespace) -> Data:
 def load_table(args: Namespace) -> Data:
     if args.data == "synthetic":
         return _generated(args, *synthetic.rows())
-    from common.data import tabular  # pandas is slow to import
+    from common.data._tables import reader as tabular  # pandas is slow to import
 
     # The scaling depends on which rows train.
     identity = ["table", args.target, args.drop, args.categorical, args.decimal, args.val_fraction, args.limit_train]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any
 
+from common._system.machine import available_cores
+from common._system.progress import Progress
+from common._system.signals import end_with_parent
 from common.errors import UserError
-from common.machine import available_cores
-from common.progress import Progress
-from common.stopping import end_with_parent
 
 Item = tuple[Any, ...]
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from common.data import folders, hub, masks, parallel
+from common.data import folders, hub, parallel
+from common.data._images.pictures import File, opened, read_image, upright_size
+from common.data._masks import ids as masks
 from common.data.cache import Writer
-from common.data.pictures import File, opened, read_image, upright_size
 from common.errors import UserError, refuse_if_any
 from common.metrics import IGNORE
 

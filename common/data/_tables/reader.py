@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from common.data import folders, hub, numbers, tables
+from common.data import folders, hub
+from common.data._tables import cells as tables
+from common.data._tables import numbers
 from common.data.cache import Writer
 from common.data.splits import cut_splits
 from common.errors import UserError, refuse_if_any

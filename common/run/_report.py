@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
+from common._system.progress import cell, scalars
 from common.metrics import IGNORE, ClassificationMetrics, Metrics, SegmentationMetrics
-from common.progress import cell, scalars
 
 STYLE: Any = {
     "text.parse_math": False,  # class names are text, dollar signs and all

@@ -17,18 +17,19 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from common import checkpoint, options
+from common import options
+from common._system.leader import on_main
+from common._system.progress import Progress, cell, scalars, table
+from common._system.signals import STOPPED_STATUS, StopRequest
 from common.data import Data, Split
 from common.errors import UserError
-from common.journal import UNTIMED_STEPS, Journal, require_finite, tracker_values
-from common.meetings import Meetings
 from common.metrics import Metrics
 from common.optim import learning_rate
-from common.progress import Progress, cell, scalars, table
-from common.run_folder import RunFolder
+from common.run import _checkpoint as checkpoint
+from common.run._folder import RunFolder
+from common.run._history import UNTIMED_STEPS, Journal, require_finite, tracker_values
+from common.run._meetings import Meetings
 from common.sampling import StepSampler
-from common.stopping import STOPPED_STATUS, StopRequest
-from common.together import on_main
 
 Batch = tuple[Tensor, ...]  # inputs, targets, keys
 
@@ -282,7 +283,7 @@ class Run:
         }
 
         def write() -> None:
-            from common.report import draw_report  # matplotlib is slow to import
+            from common.run._report import draw_report  # matplotlib is slow to import
 
             self.folder.finish(self.network, self.data, results, draw_report(results, self.journal.rows, self.scored))
 

@@ -11,10 +11,11 @@ from typing import Any
 import safetensors
 from torch import nn
 
-from common import checkpoint, options
+from common import options
+from common._system.files import as_json, lock, write_whole
 from common.data import Data
 from common.errors import UserError, refuse_if_any
-from common.files import as_json, lock, write_whole
+from common.run import _checkpoint as checkpoint
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
 LIBRARIES = ("ddp-recipes", "torch", "torchvision", "accelerate", "datasets", "numpy", "pillow")

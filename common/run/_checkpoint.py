@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from common._system.files import as_json, sync, write_whole
 from common.errors import UserError, warn
-from common.files import as_json, sync, write_whole
 
 FORMAT_VERSION = 1
 CONTENTS = ("model.safetensors", "optimizer.pt", "progress.json")

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common.data import folders
-from common.data.pictures import ORIENTATION, File, opened, orientation
+from common.data._images.pictures import ORIENTATION, File, opened, orientation
 from common.data.text import open_text
 from common.errors import UserError, refuse_if_any
 from common.metrics import IGNORE

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from accelerate import Accelerator
 
-from common.stopping import StopRequest
+from common._system.signals import StopRequest
 
 SECONDS_APART = 2.0  # well inside the launcher's grace period
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.data import folders, hub, parallel, torchvision_folders
+from common.data import folders, hub, parallel
+from common.data._images import torchvision_folders
+from common.data._images.pictures import File, read_image
 from common.data.cache import Writer
-from common.data.pictures import File, read_image
 from common.errors import UserError, refuse_if_any
 
 MOST_CLASSES = 100_000
