@@ -6,14 +6,17 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from common.errors import _first_to_say, warn
 
 Recipes = dict[str, dict[str, Any]]
 
 # Options that leave the updates as they are, so a run may continue under other values.
 BOOKKEEPING = {
-    *("output_dir", "given", "log_with", "log_every", "timeout"),
+    *("output_dir", "given", "_origin", "log_with", "log_every", "timeout"),
     *("checkpoint_period", "checkpoint_every_steps", "checkpoint_minutes", "keep_checkpoints"),
 }
 LENGTH = {"epochs", "max_steps"}
@@ -40,6 +43,12 @@ def image_size(text: str) -> list[int]:
     return [int(match[1]), int(match[2] or match[1])]
 
 
+def _criterion(text: str) -> str:
+    if not re.fullmatch(r"(min|max):.+", text):
+        raise argparse.ArgumentTypeError(f"expected min:NAME or max:NAME, not {text}")
+    return text
+
+
 class Parser(argparse.ArgumentParser):
     """Flags override the recipe, and the recipe overrides the defaults given here."""
 
@@ -51,51 +60,85 @@ class Parser(argparse.ArgumentParser):
             epilog="Every flag also works with underscores.\n\nrecipes:\n" + "\n".join(rows),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
+            conflict_handler="resolve",  # a script's own flag replaces one of ours
         )
-        self.recipes = recipes
+        self.recipes = recipes or {"reference": {}}
         self.fallbacks: dict[str, Any] = {"script": Path(script).stem}
-        add = self.flag
-        add("--recipe", "reference", "a named set of defaults, listed below", choices=list(recipes))
-        add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
+        self._file = str(Path(script).absolute())
+        self._default_recipe = "reference" if "reference" in self.recipes else next(iter(self.recipes))
+        self._topics: dict[str, Any] = {}
+        self._later: dict[argparse.Action, bool] = {}  # whether each shapes the run
+
+        add = partial(self.flag, topic="the run")
+        add("--recipe", self._default_recipe, "a named set of defaults, listed below", choices=list(self.recipes))
         add("--output-dir", None, "where the run lives; by default a folder under runs/", metavar="DIR")
         add("--epochs", 5, "passes over the training split", "--total-epochs", type=COUNT)
         add("--max-steps", None, "end the run after this many updates", type=COUNT)
         add("--batch-size", None, "most samples per process in one forward pass", type=COUNT)
         add("--global-batch-size", None, "samples per update, on any number of processes", type=COUNT)
         add("--seed", 0, "fixes the first weights, the order and the augmentation", type=number(int, 0, 2**32 - 1))
+        add("--bitwise", False, "the same bytes on any number of processes", action="store_true", later=True)
+        add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT, later=True)
+
+        add = partial(self.flag, topic="data")
+        add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
         add("--limit-train", None, "use N training samples", type=COUNT)
         add("--limit-eval", None, "use N samples of each evaluation split", type=COUNT)
         add("--val-fraction", 0.0, "share to hold out if there is no validation split", type=number(float, 0, 0.9))
+        add("--workers", 0, "loader processes, for a torch Dataset", type=number(int, 0), shapes_run=False)
+
+        add = partial(self.flag, topic="optimisation")
         add("--optimizer", "adam", "muon trains kernels, AdamW the rest", choices=["sgd", "adam", "adamw", "muon"])
         add("--lr", 1e-3, "peak learning rate", type=AMOUNT)
         add("--schedule", "constant", "how the rate falls over the epochs", choices=["constant", "linear", "cosine"])
         add("--warmup", 0.0, "share of the steps over which the rate rises", type=FRACTION)
         add("--momentum", 0.0, "Nesterov momentum of sgd", type=FRACTION)
         add("--weight-decay", 0.0, "on weights, not on biases or norms", type=AMOUNT)
+
+        add = partial(self.flag, topic="saving and logging")
         add("--checkpoint-period", 1, "save every N epochs", type=COUNT)
         add("--checkpoint-every-steps", None, "also save every N steps", type=COUNT)
         add("--checkpoint-minutes", 5.0, "also save when the last save is this old", type=AMOUNT)
         add("--keep-checkpoints", 3, "how many to keep", type=COUNT)
+        add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion, later=True)
+        add("--allow-changed-model", False, "resume although layers differ", action="store_true", shapes_run=False)
         add("--log-every", 20, "steps per line of metrics.jsonl", type=COUNT)
         add("--log-with", None, "also report to an Accelerate tracker, such as tensorboard", metavar="NAME")
         add("--timeout", 600, "seconds to wait for a silent process", type=COUNT)
 
-    def flag(self, name: str, default: Any, help: str, *aliases: str, **details: Any) -> None:
+    def flag(
+        self,
+        name: str,
+        default: Any,
+        help: str,
+        *aliases: str,
+        topic: str = "this script",
+        later: bool = False,
+        shapes_run: bool = True,
+        **details: Any,
+    ) -> None:
+        """A flag added `later` than some runs leaves their folders alone while it is at its default.
+        One that does not shape the run may differ when it is continued."""
         if "type" in details:
-            details.setdefault("metavar", "N" if details["type"].__name__ == "int" else "X")
-        action = self.add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
+            details.setdefault("metavar", {"int": "N", "Path": "PATH"}.get(details["type"].__name__, "X"))
+        if topic not in self._topics:
+            self._topics[topic] = self.add_argument_group(topic)
+        action = self._topics[topic].add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
         self.fallbacks[action.dest] = default
-        if shown := self.recipes["reference"].get(action.dest, default):
-            action.help = f"{help} (reference: {shown})"
+        if later or not shapes_run:
+            self._later[action] = shapes_run
+        if shown := self.recipes[self._default_recipe].get(action.dest, default):
+            action.help = f"{help} ({self._default_recipe}: {shown})"
 
     def image_flags(self) -> None:
-        add = self.flag
+        add = partial(self.flag, topic="data")
         add("--image-size", None, "what images are resized to: N or WIDTHxHEIGHT", type=image_size, metavar="SIZE")
         add("--image-column", None, "of Hub or Parquet data; detected if not given", metavar="NAME")
         add("--label-column", None, "the labels or masks, likewise", "--mask-column", metavar="NAME")
         add("--mean", None, "subtracted from pixels in 0-1: one value, or one per channel", type=float, nargs="+")
         add("--std", None, "divides them", type=number(float, 1e-6), nargs="+")
-        add("--label-smoothing", 0.0, "of the training loss", type=FRACTION)
+        self.flag("--label-smoothing", 0.0, "of the training loss", type=FRACTION, topic="optimisation")
+        add = partial(self.flag, topic="augmentation")
         add("--flip", False, "mirror half of the images", action=argparse.BooleanOptionalAction)
         add("--shift", 0.0, "move by up to this share of a side", type=FRACTION)
         add("--zoom", 0.0, "enlarge or shrink by a factor of up to 1 + X", type=AMOUNT)
@@ -104,35 +147,72 @@ class Parser(argparse.ArgumentParser):
         add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
 
     def resnet_flags(self, models: list[str]) -> None:
-        self.flag("--model", models[0], "follows --pretrained if not given", choices=models)
-        self.flag("--pretrained", None, "ResNet weights to start from, or 'none'", metavar="HUB_ID_OR_FILE")
-        self.flag("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
+        add = partial(self.flag, topic="model")
+        add("--model", models[0], "follows --pretrained if not given", choices=models)
+        add("--pretrained", None, "weights to start from, or 'none'", metavar="HUB_ID_OR_FILE")
+        add("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        if _first_to_say(message):
+            super().error(message)
+        self.exit(2)
 
     def resolve(self, argv: Sequence[str]) -> argparse.Namespace:
-        dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-        given = vars(self.parse_args(dashed))
-        recipe = dict(self.recipes[given.get("recipe", "reference")])
-        if "batch_size" in given:
+        spellings = {name.replace("_", "-"): name for name in self._option_string_actions}
+        words = [re.sub(r"^--[\w-]+", lambda m: spellings.get(m[0].replace("_", "-"), m[0]), word) for word in argv]
+        parsed = vars(self.parse_args(words))
+        # `add_argument` brings defaults of its own, which must yield to the recipe.
+        typed = [self._option_string_actions.get(word.split("=")[0]) for word in words]
+        named = {a.dest for a in self._actions if a in typed or a.default is argparse.SUPPRESS or not a.option_strings}
+        given = {name: value for name, value in parsed.items() if name in named}
+        recipe = dict(self.recipes[given.get("recipe", self._default_recipe)])
+        if unknown := sorted(recipe.keys() - self.fallbacks.keys() - {action.dest for action in self._actions}):
+            warn(f"the recipe sets {', '.join(unknown)}, but no flag has that name. Is it misspelt?")
+        if "batch_size" in given and not (recipe | given).get("bitwise"):
             recipe.pop("global_batch_size", None)
         elif "global_batch_size" in given and "global_batch_size" not in recipe:
             recipe.pop("batch_size", None)
-        args = argparse.Namespace(**self.fallbacks | recipe | given, given=sorted(given))
+        args = argparse.Namespace(**self.fallbacks | parsed | recipe | given, given=sorted(given))
+
+        # One that a script has replaced has lost its option strings.
+        later = {action.dest: shapes for action, shapes in self._later.items() if action.option_strings}
+        args._origin = {
+            "file": self._file,
+            "argv": list(argv),
+            "later": {name: self.fallbacks[name] for name, shapes_run in later.items() if shapes_run},
+            "bookkeeping": [name for name, shapes_run in later.items() if not shapes_run],
+        }
+        if _later_value(args, "bitwise") and not (args.batch_size and args.global_batch_size):
+            self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the forward passes")
         args.output_dir = str(Path(args.output_dir).expanduser()) if args.output_dir else default_output_dir(args)
         return args
 
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name not in BOOKKEEPING}
+    """The options that shape the run, as they come back from JSON."""
+    skipped = BOOKKEEPING.union(_origin(args)["bookkeeping"])
+    return json.loads(json.dumps({k: v for k, v in vars(args).items() if k not in skipped}, default=str))
 
 
 def default_output_dir(args: argparse.Namespace) -> str:
     # A longer run continues a shorter one, unless a schedule makes their early steps differ.
     length = LENGTH if args.schedule == "constant" and not args.warmup else {"max_steps"}
-    identity = {name: value for name, value in experiment(args).items() if name not in length}
-    if Path(args.data).exists():
+    unused = {name for name, default in _origin(args)["later"].items() if getattr(args, name) == default}
+    identity = {name: value for name, value in experiment(args).items() if name not in length | unused}
+    if args.data and Path(args.data).exists():
         identity["data"] = str(Path(args.data).resolve())
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"runs/{args.script}-{args.recipe}-{digest[:8]}"
+
+
+def _origin(args: argparse.Namespace) -> dict[str, Any]:
+    return getattr(args, "_origin", {"file": "", "argv": [], "later": {}, "bookkeeping": []})
+
+
+def _later_value(args: argparse.Namespace, name: str, otherwise: Any = None) -> Any:
+    """The value of one of our later flags. An older script may lack it, or have a flag of its own by that name."""
+    origin = _origin(args)
+    return getattr(args, name) if name in origin["later"] or name in origin["bookkeeping"] else otherwise
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
