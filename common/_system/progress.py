@@ -1,8 +1,11 @@
 """What a person sees while a run goes: a bar on a terminal, plain lines in a log file, a closing table."""
 
+import contextlib
+import os
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -41,6 +44,47 @@ class Progress:
         self.bar.close()
 
 
+class _Forgiving:
+    """An output stream whose reader may leave: `| head`, a closed terminal, a `tee` that Ctrl-C ended."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            if "\n" in text:
+                self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self.stream.flush()
+        except OSError:
+            self.write("\n")
+
+
+def _outlive_readers() -> None:
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is getattr(sys, f"__{name}__"):
+            setattr(sys, name, _Forgiving(getattr(sys, name)))
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as original:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
 def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) >= 1e-3 or value == 0 else f"{value:.2e}"
@@ -48,10 +92,11 @@ def cell(value: Any) -> str:
 
 
 def scalars(scores: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in scores.items() if not isinstance(value, dict)}
+    return {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, *([cell(row.get(name)) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join("  ".join(text.ljust(width) for text, width in zip(line, widths)).rstrip() for line in lines)

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run the same command again
 
 
@@ -15,7 +16,8 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.made = False
-        self.previous_handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        self.previous_handlers = {n: signal.signal(n, self._note) for n in STOP_SIGNALS if n not in nohup}
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.made = True
@@ -35,4 +37,20 @@ def end_with_parent(parent: int, grace_seconds: float) -> None:
         time.sleep(grace_seconds)
         os._exit(STOPPED_STATUS)
 
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _obey_only_parent(*_: object) -> None:
+    """For loader processes. Signals reach a job's every process, and theirs must outlive the last step."""
+    if sys.platform != "linux":
+        return
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            if (received := signal.sigtimedwait(STOP_SIGNALS, 0.25)) and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=watch, daemon=True).start()
