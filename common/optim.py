@@ -16,22 +16,25 @@ def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
         {"params": biases_and_scales, "weight_decay": 0.0},
     ]
     if args.optimizer == "sgd":
-        return torch.optim.SGD(groups, args.lr, args.momentum, nesterov=args.momentum > 0, fused=True)
+        sgd = torch.optim.SGD(groups, args.lr, args.momentum, nesterov=args.momentum > 0, fused=True)
+        # Left to skip an fp16 overflow itself, it would keep the uninitialised momentum of a skipped first step.
+        sgd._step_supports_amp_scaling = False
+        return sgd
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[args.optimizer]
     return kind(groups, args.lr, fused=True)
 
 
 def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
-    """The rate for the update that follows `step` finished ones.
+    """The rate for the update that follows `step` finished ones."""
+    return _scheduled(args.lr, args.schedule, args.warmup, step, total_steps)
 
-    A scheduler object would need saving, and a prepared one advances once per process.
-    """
-    warmup_steps = round(args.warmup * total_steps)
+
+def _scheduled(peak: float, schedule: str, warmup: float, step: int, total_steps: int) -> float:
+    warmup_steps = round(warmup * total_steps)
     if step < warmup_steps:
-        return args.lr * (step + 1) / warmup_steps
+        return peak * (step + 1) / warmup_steps
     done = (step - warmup_steps) / (total_steps - warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return args.lr * factors[args.schedule]
+    return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
 
 
 class Muon(torch.optim.AdamW):
