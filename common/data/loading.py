@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.utils import gather_object
 
 from common._system.leader import once_per_machine
 from common.data import cache, folders, hub, synthetic
 from common.data._images import reader as classification
 from common.data._masks import reader as segmentation
-from common.data.splits import Arrays, Data, cut_splits
-from common.errors import UserError, refuse_if_any, warn
+from common.data.splits import Arrays, Data, _agreed, cut_splits
+from common.errors import UserError, warn
 
 
 def load_images(args: Namespace, channels: int, synthetic_classes: int) -> Data:
@@ -56,7 +55,7 @@ def _cached(args: Namespace, identity: list[Any], decode: Callable[[cache.Writer
         if path.exists():
             version = cache.fingerprint(folders.file_states(path))
             return cache.find_or_build([*identity, path.resolve()], version, lambda writer: decode(writer, path))
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", args.data) or path.suffix.lower() in folders.TABLE_SUFFIXES:
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", args.data) or path.suffix.lower() in folders.TABLE_SUFFIXES:
             raise UserError(f"--data {args.data}: no such file or folder in {os.getcwd()}. {hub.REMEDY}")
         try:
             source = hub.HubDataset.newest(args.data)
@@ -70,17 +69,6 @@ def _cached(args: Namespace, identity: list[Any], decode: Callable[[cache.Writer
     entry = once_per_machine(prepare)
     stored, spec, digest = cache.open_entry(entry, show_notes=PartialState().is_main_process)
     return _agreed(Data(args.data, spec, digest, *cut_splits(stored, args), names_file=entry / "train.names"))
-
-
-def _agreed(data: Data) -> Data:
-    (first_source, first_digest), *others = gather_object([(data.source, data.digest)])
-    differing = [
-        f"{source} on process {rank} differs from {first_source} on process 0"
-        for rank, (source, digest) in enumerate(others, 1)
-        if digest != first_digest
-    ]
-    refuse_if_any(differing, "the machines have different data. Give each the same files:")
-    return data
 
 
 def _check_normalisation(args: Namespace, channels: int) -> None:

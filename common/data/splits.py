@@ -4,17 +4,19 @@ import dataclasses
 import json
 import zlib
 from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object, set_seed
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from common.errors import UserError, warn
-from common.sampling import StepSampler
+from common.errors import UserError, refuse_if_any, warn
+from common.options import _later_value
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
 DEFAULT_HOLD_OUT = 0.2
@@ -44,7 +46,7 @@ class Split:
         rows = self.rows[positions]
         return tuple(map(torch.from_numpy, (self.arrays["inputs"][rows], self.arrays["targets"][rows], key_array)))
 
-    def loader(self, sampler: StepSampler, device: torch.device) -> DataLoader:
+    def loader(self, sampler: Iterable[list[int]], device: torch.device) -> DataLoader:
         gpu = device.type == "cuda"
         if gpu and not self.on_gpu:
             arrays = self.arrays["inputs"], self.arrays["targets"]
@@ -91,15 +93,70 @@ class Data:
     train: Split
     evaluation: list[Split]  # validation before test
     names_file: Path | None = None
+    probe: str | None = None  # of a few samples, where `digest` could not cover the content
+    summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
+
+    def __post_init__(self) -> None:
+        self._held_out: list[Any] = []
+        # Read now: the cache may be gone when the run ends.
+        if self.names_file and self.evaluation and self.evaluation[0].arrays is self.train.arrays:
+            wanted = set(self.evaluation[0].rows.tolist())
+            with self.names_file.open() as names:
+                self._held_out = [json.loads(name) for row, name in enumerate(names) if row in wanted]
 
     def held_out_names(self) -> list[Any]:
         """The files or rows of the validation split, if it was cut from the training split."""
-        validation = self.evaluation[0]
-        if self.names_file is None or validation.arrays is not self.train.arrays:
-            return []
-        wanted = set(validation.rows.tolist())
-        with self.names_file.open() as names:
-            return [json.loads(name) for row, name in enumerate(names) if row in wanted]
+        return self._held_out
+
+    @classmethod
+    def from_datasets(
+        cls,
+        args: Namespace,
+        train: Any,
+        validation: Any = None,
+        test: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        target_counts: Sequence[int] | None = None,
+        spec: dict[str, Any] | None = None,
+    ) -> "Data":
+        """From map-style data sets. With `target_counts`, one for each training sample, the loss is a mean over
+        those targets (tokens, say) instead of over the samples. `spec` is stored in model.json."""
+        from common.data._datasets import DatasetSplit, check_map_style
+
+        given = {name: s for name, s in dict(train=train, validation=validation, test=test).items() if s is not None}
+        for name, dataset in given.items():
+            check_map_style(name, dataset)
+        counts = None if target_counts is None else np.asarray(target_counts)
+        if counts is not None and counts.shape != (len(train),):
+            raise UserError(f"target_counts needs one number for each of the {len(train):,} training samples.")
+        rows = {name: np.arange(len(dataset)) for name, dataset in given.items()}
+        if validation is None and args.val_fraction:
+            given["validation"] = train
+            rows["train"], rows["validation"] = _hold_out(rows["train"], args.val_fraction, "the training data set")
+        splits, workers = [], _later_value(args, "workers", 0)
+        for name in (name for name in ("train", "validation", "test") if name in given):
+            limit = args.limit_train if name == "train" else args.limit_eval
+            kept = np.sort(_shuffled(rows[name])[:limit]) if limit else rows[name]  # it may be stored class by class
+            splits.append(DatasetSplit(name, {}, kept, [], given[name], collate_fn, args.seed, workers, counts))
+        probe = "-".join(split.probe() for split in splits)
+        set_seed(args.seed)  # the probe has drawn from the generators
+        if len(set(gather_object([probe]))) > 1:
+            warn("the processes' data sets give different samples. Build them from the same files and seed.")
+        source = type(train).__name__ if args.data in (None, "synthetic") else str(args.data)
+        digest = "datasets-" + "-".join(str(len(dataset)) for dataset in given.values())
+        return _agreed(cls(source, spec or {}, digest, splits[0], list(splits[1:]), probe=probe))
+
+
+def _agreed(data: Data) -> Data:
+    (first_source, first_digest), *others = gather_object([(data.source, data.digest)])
+    differing = [
+        f"{source} on process {rank} differs from {first_source} on process 0"
+        for rank, (source, digest) in enumerate(others, 1)
+        if digest != first_digest
+    ]
+    refuse_if_any(differing, "the machines have different data. Give each the same files:")
+    return data
 
 
 def cut_splits(stored: dict[str, Arrays], args: Namespace) -> tuple[Split, list[Split]]:
@@ -109,13 +166,17 @@ def cut_splits(stored: dict[str, Arrays], args: Namespace) -> tuple[Split, list[
         raise UserError(f"{args.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
     train = splits["train"]
     if "validation" not in splits and (args.val_fraction or "test" not in splits):
-        if len(train) < 2:
-            raise UserError(f"{args.data} has one sample: too few to train on some and evaluate on others.")
-        order = _shuffled(train.rows)
-        kept = len(train) - min(len(train) - 1, max(1, round(len(train) * (args.val_fraction or DEFAULT_HOLD_OUT))))
-        train.rows, splits["validation"] = order[:kept], Split("validation", train.arrays, order[kept:])
+        train.rows, held_out = _hold_out(train.rows, args.val_fraction or DEFAULT_HOLD_OUT, args.data)
+        splits["validation"] = Split("validation", train.arrays, held_out)
     evaluation = [_limited(splits[name], args.limit_eval) for name in ("validation", "test") if name in splits]
     return _limited(train, args.limit_train), evaluation
+
+
+def _hold_out(rows: np.ndarray, share: float, source: str) -> tuple[np.ndarray, np.ndarray]:
+    if len(rows) < 2:
+        raise UserError(f"{source} has one sample: too few to train on some and evaluate on others.")
+    order, kept = _shuffled(rows), len(rows) - min(len(rows) - 1, max(1, round(len(rows) * share)))
+    return order[:kept], order[kept:]
 
 
 def _limited(split: Split, limit: int | None) -> Split:
