@@ -3,33 +3,43 @@
 `gather_for_metrics` is exact only for per-sample tensors, and deadlocks on uneven shards.
 """
 
-import functools
-import operator
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from common.errors import UserError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import SubFigure
+
 IGNORE = -1  # the label of pixels that count for nothing
 
 
 class Metrics:
-    """Sums of anything that has `+`, and a few examples for the report."""
+    """A subclass passes each batch's sums to `add_sums`, and works out `scores` from `self.sums`."""
 
-    headline: str
-    most_examples: int
+    headline: str = "loss"  # the score that the report shows first, and that picks the best weights
+    higher_is_better: bool | None = None  # None: yes, unless it is the loss
+    most_examples: int = 0
 
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self.spec = spec
+    def __init__(self, spec: dict[str, Any] | None = None) -> None:
+        self.spec = spec or {}
         self.sums: dict[str, Any] = {}
         self.examples: list[tuple[Any, ...]] = []
 
-    def _add(self, **amounts: Any) -> None:
+    def add_sums(self, **amounts: Any) -> None:
+        """Takes anything that has `+`: numbers, tensors, arrays, Counters, lists."""
         for name, amount in amounts.items():
+            if isinstance(amount, Tensor):
+                amount = amount.detach().to("cpu", torch.float64 if amount.is_floating_point() else torch.int64)
             self.sums[name] = self.sums[name] + amount if name in self.sums else amount
+
+    _add = add_sums
 
     def _remember(self, *columns: Tensor) -> None:
         if room := self.most_examples - len(self.examples):
@@ -39,15 +49,47 @@ class Metrics:
         shards = gather_object([(self.sums, self.examples)])
         self.sums = {}
         for sums, _ in shards:
-            self._add(**sums)
-        self.examples = functools.reduce(operator.add, (examples for _, examples in shards))[: self.most_examples]
+            self.add_sums(**sums)
+        self.examples = self._choose_examples([example for _, examples in shards for example in examples])
+
+    def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        return examples[: self.most_examples]
 
     def scores(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def merit(self) -> float:
         """Higher is better."""
-        return self.scores()[self.headline]
+        return self._merit_of(self.scores())
+
+    def _merit_of(self, scores: dict[str, Any]) -> float:
+        higher = self.headline != "loss" if self.higher_is_better is None else self.higher_is_better
+        return scores[self.headline] * (1 if higher else -1)
+
+    def draw(self, figure: "SubFigure", split: str) -> None:
+        """Override this to add a panel of your own to the report."""
+
+
+class Means(Metrics):
+    """The mean of each named value. `highest` or `lowest` names the one that picks the best weights."""
+
+    def __init__(self, spec: dict[str, Any] | None = None, *, highest: str = "", lowest: str = "loss") -> None:
+        super().__init__(spec)
+        self.headline, self.higher_is_better = highest or lowest, bool(highest)
+
+    def add(self, **values: Any) -> None:
+        for name, value in values.items():
+            each = torch.as_tensor(value).detach().double()
+            if each.ndim == 0 or each.numel() != len(each):
+                raise UserError(
+                    f"Means.add takes one value per sample, but {name} has the shape {tuple(each.shape)}. "
+                    "A batch's mean would make the score depend on the batches: use reduction='none'."
+                )
+            self.add_sums(**{name: np.array([each.sum().item(), len(each)])})
+
+    def scores(self) -> dict[str, Any]:
+        means = {name: float(total / count) for name, (total, count) in self.sums.items() if count}
+        return {"samples": int(max((count for _, count in self.sums.values()), default=0)), **means}
 
 
 class ClassificationMetrics(Metrics):
@@ -56,7 +98,7 @@ class ClassificationMetrics(Metrics):
     def add(self, logits: Tensor, labels: Tensor, images: Tensor) -> None:
         predicted = logits.argmax(1)
         top5 = logits.topk(min(5, logits.shape[1])).indices
-        self._add(
+        self.add_sums(
             samples=len(labels),
             loss=F.cross_entropy(logits.double(), labels, reduction="sum").item(),
             top5=(top5 == labels[:, None]).sum().item(),
@@ -74,6 +116,11 @@ class ClassificationMetrics(Metrics):
             "top5_accuracy": self.sums["top5"] / samples,
         }
 
+    def draw(self, figure: "SubFigure", split: str) -> None:
+        from common import _panels  # matplotlib is slow to import
+
+        _panels.classification(figure, self, split)
+
 
 class SegmentationMetrics(Metrics):
     """The loss is taken at the training size, the other scores on the masks at their own size."""
@@ -82,13 +129,13 @@ class SegmentationMetrics(Metrics):
 
     def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: list[Tensor]) -> None:
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
-        self._add(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
+        self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
         for scores, truth in zip(logits, full_masks):
             truth = truth.to(logits.device)
             labelled = truth != IGNORE
             truth, predicted = truth[labelled], class_map(scores, *truth.shape)[labelled]
             for name, ids in ("true", truth), ("predicted", predicted), ("both", truth[truth == predicted]):
-                self._add(**{name: torch.bincount(ids, minlength=len(scores)).cpu().numpy()})
+                self.add_sums(**{name: torch.bincount(ids, minlength=len(scores)).cpu().numpy()})
         if len(self.examples) < self.most_examples:  # one per batch: neighbours are often frames of one scene
             self._remember(images[:1], masks[:1], logits[:1].argmax(1))
 
@@ -106,6 +153,11 @@ class SegmentationMetrics(Metrics):
             "class_iou": dict(zip(self.spec["classes"], iou)),
         }
 
+    def draw(self, figure: "SubFigure", split: str) -> None:
+        from common import _panels  # matplotlib is slow to import
+
+        _panels.segmentation(figure, self, split)
+
 
 class RegressionMetrics(Metrics):
     """Takes scaled values, as the model sees them. Only the loss stays in those units."""
@@ -114,8 +166,8 @@ class RegressionMetrics(Metrics):
 
     def add(self, predictions: Tensor, targets: Tensor) -> None:
         errors, values = predictions.double() - targets, targets.double()
-        self._add(samples=len(targets), squared=errors.square().sum().item(), absolute=errors.abs().sum().item())
-        self._add(target=values.sum().item(), target_squared=values.square().sum().item())
+        self.add_sums(samples=len(targets), squared=errors.square().sum().item(), absolute=errors.abs().sum().item())
+        self.add_sums(target=values.sum().item(), target_squared=values.square().sum().item())
         self._remember(targets, predictions)
 
     def scores(self) -> dict[str, Any]:
@@ -130,8 +182,13 @@ class RegressionMetrics(Metrics):
             "r2": 1 - self.sums["squared"] / spread if varies else None,
         }
 
-    def merit(self) -> float:
-        return -self.scores()["rmse"]
+    def _merit_of(self, scores: dict[str, Any]) -> float:
+        return -scores["rmse"]
+
+    def draw(self, figure: "SubFigure", split: str) -> None:
+        from common import _panels  # matplotlib is slow to import
+
+        _panels.regression(figure, self, split)
 
 
 def class_map(logits: Tensor, height: int, width: int) -> Tensor:

@@ -1,144 +1,74 @@
-"""report.png: the curves, and the picture that suits the task."""
+"""report.png: a curve for every logged value, and the panel that the metrics bring."""
 
-import io
+import math
 import textwrap
-import warnings
 from typing import Any
 
-import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from common._system.drawing import STYLE, as_png  # noqa: F401  (STYLE was released here)
 from common._system.progress import cell, scalars
-from common.metrics import IGNORE, ClassificationMetrics, Metrics, SegmentationMetrics
+from common.metrics import Metrics
 
-STYLE: Any = {
-    "text.parse_math": False,  # class names are text, dollar signs and all
-    "text.usetex": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "font.size": 11,
-}
-COLOURS = {"train": "#8c8c8c", "validation": "#1f6fb2", "test": "#d9731a", "right": "#1b7837", "wrong": "#b2182b"}
+COLOURS = {"train": "#8c8c8c", "validation": "#1f6fb2", "test": "#d9731a"}
 LABELS = {"miou": "mIoU", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "top5_accuracy": "top-5 accuracy"}
-MOST_BARS = 24
+LABELS |= {"macro_f1": "macro-F1"}
+MOST_COLUMNS = 4
+
+Row = dict[str, Any]
 
 
-def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dict[str, Metrics]) -> bytes:
-    split, metrics = list(scored.items())[-1]
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(14, 10), layout="constrained")
-        scores = (f"{_label(name)} {cell(value)}" for name, value in scalars(results[split]).items())
-        figure.suptitle(
-            f"{results['options']['script']} ({results['options']['recipe']} recipe) on {results['data'][-70:]}\n"
-            f"{split}:   {'     '.join(scores)}",
-            fontsize=15,
+def draw_report(results: dict[str, Any], rows: list[Row], scored: dict[str, Metrics]) -> bytes:
+    split, metrics = list(scored.items())[-1] if scored else ("", Metrics())
+    logged = [name for row in rows for name, value in row.items() if isinstance(value, float) and name != "lr"]
+    names = sorted(dict.fromkeys(logged), key=lambda name: (name != "loss", name != metrics.headline))
+    lines = math.ceil(len(names) / MOST_COLUMNS)
+    heights = [3.85 + 3 * (lines - 1)] * bool(names) + [6.15] * (type(metrics).draw is not Metrics.draw)
+    options = results["options"]
+
+    def draw(figure: Figure) -> None:
+        scores = "     ".join(
+            f"{_label(name)} {cell(value)}" for name, value in scalars(results.get(split, {})).items()
         )
-        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[2, 3.2]).flat
-        _curves(top, rows, metrics.headline, smoothed=bool(results["options"].get("label_smoothing")))
-        if isinstance(metrics, ClassificationMetrics):
-            _classification(bottom, metrics, split)
-        elif isinstance(metrics, SegmentationMetrics):
-            _segmentation(bottom, metrics, split)
-        else:
-            _regression(bottom, metrics, split)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
+        title = f"{options['script']} ({options['recipe']} recipe) on {results['data'][-70:]}"
+        figure.suptitle(f"{title}\n{split}:   {textwrap.fill(scores, 110)}" if split else title, fontsize=15)
+        parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+        for place, name in enumerate(names, 1):
+            axes = parts[0].add_subplot(lines, math.ceil(len(names) / lines), place)
+            _curves(axes, rows, name, smoothed=bool(options.get("label_smoothing")))
+        metrics.draw(parts[-1], split)
+
+    return as_png(draw, 14, max(5, sum(heights)))
 
 
-def _curves(figure: SubFigure, rows: list[dict[str, Any]], headline: str, smoothed: bool) -> None:
-    for axes, name in zip(figure.subplots(1, 2, sharex=True), ("loss", headline)):
-        for split in ("train", "validation", "test"):
-            points = [
-                (r["step"], r[name]) for r in rows if r.get("split", "train") == split and r.get(name) is not None
-            ]
-            if points:
-                marker = "o" if len(points) < (3 if split == "train" else 40) else ""
-                label = "train (smoothed labels)" if split == "train" and smoothed else split
-                axes.plot(*zip(*points), marker=marker, color=COLOURS[split], label=label)
-        axes.set(title=_label(name), xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.25)
-        if axes.lines:
-            axes.legend(frameon=False)
+def _curves(axes: Axes, rows: list[Row], name: str, smoothed: bool) -> None:
+    for split in dict.fromkeys(row.get("split", "train") for row in rows):
+        points = [(r["step"], r[name]) for r in rows if r.get("split", "train") == split and r.get(name) is not None]
+        if points:
+            points = _evened(points) if split == "train" else points
+            marker = "o" if len(points) < (3 if split == "train" else 40) else ""
+            label = "train (smoothed labels)" if split == "train" and smoothed else split
+            axes.plot(*zip(*points), marker=marker, color=COLOURS.get(split), label=label)
+    axes.set(title=_label(name), xlabel="step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
 
 
-def _classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    left, right = figure.subfigures(1, 2, squeeze=False).flat
-    names = [_short(name) for name in metrics.spec["classes"]]
-    mistakes = sorted((-count, pair) for pair, count in metrics.sums["pairs"].items() if pair[0] != pair[1])[:12]
-    axes = left.subplots()
-    bars = [(f"{names[true]} → {names[guess]}", -count) for count, (true, guess) in mistakes]
-    _bars(axes, bars, COLOURS["validation"], "%d")
-    axes.set(title="most confused: truth → prediction", xlabel=f"{split} images")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if not mistakes:
-        axes.text(0.5, 0.5, "no mistakes", ha="center", transform=axes.transAxes)
-        axes.set_axis_off()
-    right.suptitle("sample predictions (truth in brackets where wrong)", fontsize=13)
-    for axes, (image, true, guess) in zip(_blank_grid(right, 3, 4).flat, metrics.examples):
-        axes.imshow(image, cmap="gray", vmin=0, vmax=255)
-        caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
-        axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
-
-
-def _segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[3, 2]).flat
-    order = [*range(0, 20, 2), *range(1, 20, 2)]  # the strong colours first
-    palette = matplotlib.colormaps["tab20"](np.resize(order, len(metrics.spec["classes"])))[:, :3]
-    grid = _blank_grid(left, len(metrics.examples), 3)
-    for row, (image, truth, guess) in zip(grid, metrics.examples):
-        for axes, picture in zip(row, (image, palette[truth] * (truth != IGNORE)[..., None], palette[guess])):
-            axes.imshow(picture, interpolation="nearest")
-    for axes, title in zip(grid[0], ("image", "truth (black: ignored)", "prediction")):
-        axes.set_title(title)
-    classes = [
-        (iou, index, name) for index, (name, iou) in enumerate(metrics.scores()["class_iou"].items()) if iou is not None
-    ]
-    shown = sorted(classes, reverse=True)[-MOST_BARS:]
-    axes = right.subplots()
-    _bars(axes, [(_short(name), iou) for iou, _, name in shown], palette[[index for _, index, _ in shown]], "%.2f")
-    axes.set(
-        title=f"{split} IoU by class" + (f" (worst {MOST_BARS})" if len(classes) > MOST_BARS else ""), xlim=(0, 1.1)
-    )
-
-
-def _regression(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    target = metrics.spec["target"]
-    actual, predicted = np.array(metrics.examples, dtype=float).T * target["std"] + target["mean"]
-    name, (left, right) = _short(target["name"]), figure.subplots(1, 2)
-    dots = {"s": 16, "alpha": 0.7 if len(actual) < 300 else 0.3, "color": COLOURS["validation"], "linewidths": 0}
-    left.scatter(actual, predicted, **dots)
-    left.axline((actual.mean(), actual.mean()), slope=1, color="black", linewidth=1)
-    left.set(title=f"predicted against actual ({len(actual):,} {split} rows)")
-    left.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
-    right.scatter(predicted, actual - predicted, **dots)
-    right.axhline(0, color="black", linewidth=1)
-    right.set(title="residuals", xlabel=f"predicted {name}", ylabel="actual − predicted")
-
-
-def _bars(axes: Axes, bars: list[tuple[str, float]], colours: Any, number_format: str) -> None:
-    drawn = axes.barh(range(len(bars)), [length for _, length in bars], color=colours)
-    axes.bar_label(drawn, fmt=number_format, padding=3)
-    axes.set_yticks(range(len(bars)), [name for name, _ in bars])
-    axes.set_ylim(max(len(bars), 6) - 0.4, -0.6)
-
-
-def _blank_grid(figure: SubFigure, rows: int, columns: int) -> np.ndarray:
-    grid = figure.subplots(rows, columns, squeeze=False)
-    for axes in grid.flat:
-        axes.set_axis_off()
-    return grid
+def _evened(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Joins a row that covers few steps, as an epoch's last may, to the one before: alone, it would be a spike."""
+    spans = [step - before for (step, _), (before, _) in zip(points, [(0, 0.0), *points])]
+    enough = sorted(spans)[len(spans) * 3 // 4] / 2
+    joined: list[tuple[int, float, int]] = []
+    for (step, value), span in zip(points, spans):
+        if joined and min(span, joined[-1][2]) < enough:
+            _, earlier, earlier_span = joined.pop()
+            value, span = (value * span + earlier * earlier_span) / (span + earlier_span), span + earlier_span
+        joined.append((step, value, span))
+    return [(step, value) for step, value, _ in joined]
 
 
 def _label(name: str) -> str:
     return LABELS.get(name, name.replace("_", " "))
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= 22 else textwrap.wrap(name, 21)[0] + "…"

@@ -1,0 +1,87 @@
+"""The shipped tasks' own panels of the report."""
+
+import textwrap
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from matplotlib.ticker import MaxNLocator
+
+from common.metrics import IGNORE, Metrics
+
+COLOURS = {"validation": "#1f6fb2", "right": "#1b7837", "wrong": "#b2182b"}
+MOST_BARS = 24
+
+
+def classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
+    left, right = figure.subfigures(1, 2, squeeze=False).flat
+    names = [_short(name) for name in metrics.spec["classes"]]
+    mistakes = sorted((-count, pair) for pair, count in metrics.sums["pairs"].items() if pair[0] != pair[1])[:12]
+    axes = left.subplots()
+    bars = [(f"{names[true]} → {names[guess]}", -count) for count, (true, guess) in mistakes]
+    _bars(axes, bars, COLOURS["validation"], "%d")
+    axes.set(title="most confused: truth → prediction", xlabel=f"{split} images")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if not mistakes:
+        axes.text(0.5, 0.5, "no mistakes", ha="center", transform=axes.transAxes)
+        axes.set_axis_off()
+    right.suptitle("sample predictions (truth in brackets where wrong)", fontsize=13)
+    for axes, (image, true, guess) in zip(_blank_grid(right, 3, 4).flat, metrics.examples):
+        axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+        caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
+        axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
+
+
+def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[3, 2]).flat
+    order = [*range(0, 20, 2), *range(1, 20, 2)]  # the strong colours first
+    palette = matplotlib.colormaps["tab20"](np.resize(order, len(metrics.spec["classes"])))[:, :3]
+    grid = _blank_grid(left, len(metrics.examples), 3)
+    for row, (image, truth, guess) in zip(grid, metrics.examples):
+        for axes, picture in zip(row, (image, palette[truth] * (truth != IGNORE)[..., None], palette[guess])):
+            axes.imshow(picture, interpolation="nearest")
+    for axes, title in zip(grid[0], ("image", "truth (black: ignored)", "prediction")):
+        axes.set_title(title)
+    classes = [
+        (iou, index, name) for index, (name, iou) in enumerate(metrics.scores()["class_iou"].items()) if iou is not None
+    ]
+    shown = sorted(classes, reverse=True)[-MOST_BARS:]
+    axes = right.subplots()
+    _bars(axes, [(_short(name), iou) for iou, _, name in shown], palette[[index for _, index, _ in shown]], "%.2f")
+    axes.set(
+        title=f"{split} IoU by class" + (f" (worst {MOST_BARS})" if len(classes) > MOST_BARS else ""), xlim=(0, 1.1)
+    )
+
+
+def regression(figure: SubFigure, metrics: Metrics, split: str) -> None:
+    target = metrics.spec["target"]
+    actual, predicted = np.array(metrics.examples, dtype=float).T * target["std"] + target["mean"]
+    name, (left, right) = _short(target["name"]), figure.subplots(1, 2)
+    dots = {"s": 16, "alpha": 0.7 if len(actual) < 300 else 0.3, "color": COLOURS["validation"], "linewidths": 0}
+    left.scatter(actual, predicted, **dots)
+    left.axline((actual.mean(), actual.mean()), slope=1, color="black", linewidth=1)
+    left.set(title=f"predicted against actual ({len(actual):,} {split} rows)")
+    left.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
+    right.scatter(predicted, actual - predicted, **dots)
+    right.axhline(0, color="black", linewidth=1)
+    right.set(title="residuals", xlabel=f"predicted {name}", ylabel="actual − predicted")
+
+
+def _bars(axes: Axes, bars: list[tuple[str, float]], colours: Any, number_format: str) -> None:
+    drawn = axes.barh(range(len(bars)), [length for _, length in bars], color=colours)
+    axes.bar_label(drawn, fmt=number_format, padding=3)
+    axes.set_yticks(range(len(bars)), [name for name, _ in bars])
+    axes.set_ylim(max(len(bars), 6) - 0.4, -0.6)
+
+
+def _blank_grid(figure: SubFigure, rows: int, columns: int) -> np.ndarray:
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes in grid.flat:
+        axes.set_axis_off()
+    return grid
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 22 else textwrap.wrap(name, 21)[0] + "…"
