@@ -1,4 +1,4 @@
-"""Use a finished run on new input: one image, a folder of images, or a table.
+"""Use a run on new input: one image, a folder of images, or a table.
 
 python scripts/predict.py runs/pets photos/ --output labels.csv
 python scripts/predict.py runs/streets frames/ --output masks/
@@ -21,6 +21,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("input", type=Path, help="an image, a folder of images, or a CSV, TSV or Parquet file")
     parser.add_argument("--output", type=Path, required=True, help="a CSV file, or for segmentation a folder")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
+    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the layers were edited")
     parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, if in doubt")
     return parser.parse_args(argv)
 
@@ -33,11 +34,10 @@ import functools
 import importlib
 import io
 import itertools
-import json
 import re
 
 import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 from PIL import Image, PngImagePlugin
 from torch import Tensor
@@ -48,7 +48,7 @@ from common.data import folders, parallel
 from common.data._images.pictures import read_image
 from common.errors import UserError, refuse_if_any
 from common.metrics import class_map
-from common.run import _checkpoint as checkpoint
+from common.run import _stored as stored
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -58,21 +58,22 @@ SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 class TrainedModel:
     """A run's weights, in the model that the script of that name beside this one builds."""
 
-    def __init__(self, run_dir: Path, best: bool) -> None:
-        weights = run_dir / ("best.safetensors" if best else "model.safetensors")
+    def __init__(self, run_dir: Path, best: bool, allow_changed_model: bool = False) -> None:
         try:
-            card = json.loads((run_dir / "model.json").read_bytes())
-            if card["format_version"] > checkpoint.FORMAT_VERSION:
-                raise ValueError("a newer ddp-recipes wrote it")
+            self.card = card = stored.read_card(run_dir)
             self.spec, name = card["spec"], card["options"]["script"]
             if name not in [file.stem for file in Path(__file__).parent.glob("*.py")]:
                 raise ValueError(f"it was trained by {name}.py, which must lie beside predict.py")
-            script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
-            self.args = Namespace(**vars(script.parse_args([])) | card["options"])
-            self.network = script.build_model(self.args, self.spec).to(DEVICE).eval()
-            self.network.load_state_dict(safetensors.torch.load_file(weights))
+            if not self.spec.keys() & {"image_size", "columns"}:
+                raise UserError(f"{name}.py has data of its own, so load {run_dir / 'model.safetensors'} in your code.")
+            self.script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+            self.args = Namespace(**vars(self.script.parse_args([])) | card["options"])
+            self.network = self.script.build_model(self.args, self.spec).to(DEVICE).eval()
+            stored.check_model(card, self.network, Path(str(self.script.__file__)), run_dir, allow_changed_model)
+            self.network.load_state_dict(stored.read_weights(run_dir, best))
         except (OSError, ValueError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
-            raise UserError(f"cannot load {weights}; is {run_dir} a finished run? {error}") from None
+            raise UserError(f"cannot load a model from {run_dir}; is it a started or finished run? {error}") from None
+        torch.backends.cudnn.allow_tf32 = False  # as in the run's own evaluation
 
     def on_images(self, files: list[Path], problems: list[str]) -> Iterator[tuple[Path, tuple[int, int], Tensor]]:
         """Yields each readable file with its own size and its logits."""
@@ -168,7 +169,7 @@ def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
 
 @torch.no_grad()
 def main(args: Namespace) -> None:
-    model = TrainedModel(args.run_dir, args.best)
+    model = TrainedModel(args.run_dir, args.best, args.allow_changed_model)
     is_table = "columns" in model.spec
     files = [args.input] if args.input.is_file() else list(folders.walk(args.input, folders.IMAGE_SUFFIXES))
     if not (args.input.is_file() if is_table else files and args.input.exists()):

@@ -3,6 +3,7 @@
 `accelerator.save_state` writes in place and deletes before it writes, so a kill can cost the run.
 """
 
+import collections
 import io
 import json
 import pickle
@@ -13,33 +14,49 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy._core.multiarray import _reconstruct, scalar
 from torch import nn
 
 from common._system.files import as_json, sync, write_whole
 from common.errors import UserError, warn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONTENTS = ("model.safetensors", "optimizer.pt", "progress.json")
 MANIFEST = "manifest.json"
 
-Checkpoint = dict[str, Any]  # "model", "optimizer" and "progress"
+Checkpoint = dict[str, Any]  # "model", "optimizer" (with all other state) and "progress"
 
 
 def weights_file(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
-    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    return safetensors.torch.save(weights, metadata)
+    return _weights_file(network.state_dict(), metadata)
+
+
+def _weights_file(weights: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    # `save` refuses shared memory, and tied weights must load under each of their names.
+    owners = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in weights.values())
+    plain = {
+        name: tensor.to("cpu", copy=owners[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, tensor in weights.items()
+    }
+    return safetensors.torch.save(plain, metadata)
 
 
 def save(root: Path, network: nn.Module, optimizer_state: dict[str, Any], progress: dict[str, Any], keep: int) -> None:
-    optimizer_file = io.BytesIO()
-    torch.save(optimizer_state, optimizer_file)  # keeps memory layouts, which fused optimizers rely on
-    files = dict(zip(CONTENTS, (weights_file(network), optimizer_file.getvalue(), as_json(progress))))
-    checksums = {name: zlib.crc32(content) for name, content in files.items()}
-    files[MANIFEST] = as_json({"format_version": FORMAT_VERSION, "crc32": checksums})
+    _write(root, progress["steps"], _serialise(network.state_dict(), optimizer_state, progress), keep)
 
-    final, partial = root / f"step-{progress['steps']:08d}", root / ".partial"
+
+def _serialise(weights: dict[str, torch.Tensor], rest: dict[str, Any], progress: dict[str, Any]) -> dict[str, bytes]:
+    torch.save(rest, file := io.BytesIO())  # keeps memory layouts, which fused optimizers rely on
+    return dict(zip(CONTENTS, (_weights_file(weights), file.getvalue(), as_json(progress))))
+
+
+def _write(root: Path, step: int, files: dict[str, bytes], keep: int) -> None:
+    checksums = {name: zlib.crc32(content) for name, content in files.items()}
+    files = files | {MANIFEST: as_json({"format_version": FORMAT_VERSION, "crc32": checksums})}
+    final, partial = root / f"step-{step:08d}", root / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
@@ -78,9 +95,16 @@ def _load(folder: Path) -> Checkpoint:
             raise ValueError(f"{name} does not match its checksum")
     return {
         "model": {name: tensor.clone() for name, tensor in safetensors.torch.load(weights).items()},
-        "optimizer": torch.load(io.BytesIO(optimizer), map_location="cpu", weights_only=True),
+        "optimizer": _load_plain(optimizer),
         "progress": json.loads(progress),
     }
+
+
+def _load_plain(content: bytes) -> Any:
+    """Tensors, containers and NumPy's numbers, which turn up in rates and counters. Nothing that runs code."""
+    numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    with torch.serialization.safe_globals([np.ndarray, np.dtype, _reconstruct, scalar, *numbers]):
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 def _newest_first(root: Path) -> list[Path]:
