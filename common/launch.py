@@ -7,6 +7,7 @@ import sys
 import warnings
 from argparse import Namespace
 from datetime import timedelta
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -17,51 +18,85 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, gather_object, set_seed
 
 from common import PARENT_PID, options
-from common._system import machine
+from common._system import machine, restarts
+from common._system.progress import _outlive_readers
 from common._system.signals import end_with_parent
-from common.errors import UserError, refuse_if_any
+from common.errors import UserError, _refused_before_restart, refuse_if_any, warn
+
+_SHARDING_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
-def settings(args: Namespace) -> dict[str, Any]:
-    """Readies this process to join its group, and returns the arguments for `Accelerator`."""
-    sys.excepthook = _explain_lost_contact
+def settings(args: Namespace, all_parameters_used: bool = False) -> dict[str, Any]:
+    """Readies this process to join its group, and returns the arguments for `Accelerator`.
+
+    With `all_parameters_used`, DDP skips the all-reduce that looks for unused ones in every step.
+    """
+    if _refused_before_restart():
+        sys.exit(1)  # it would only be refused again, perhaps after hours of training
+    sys.excepthook = _explain
+    _outlive_readers()
     if _has_launcher():
         end_with_parent(PARENT_PID, grace_seconds=15)
     _check_tracker(args.log_with)
+    for plugin in _SHARDING_PLUGINS:
+        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
+            raise UserError(
+                f"{plugin} shards the model, and checkpoints here hold a whole one. Turn it off in the config."
+            )
     # Without cpu=True, a multi-process launch on CPUs gives independent copies.
     cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if cpu:
         machine.tune_for_cpu_training()
     else:
-        torch.backends.cudnn.benchmark = True
-        torch.set_float32_matmul_precision("high")
-        if local_processes() > torch.cuda.device_count():
-            raise UserError(
-                f"{local_processes()} processes on a machine with {torch.cuda.device_count()} GPUs. "
-                "Lower --num_processes, or use accelerate_configs/cpu.yaml."
-            )
+        _tune_for_gpus(bool(options._later_value(args, "bitwise")))
     # Left alone, gloo advertises whatever the host name resolves to, which is often loopback.
     if "RANK" in os.environ and (interface := machine.interface_towards(os.environ.get("MASTER_ADDR", "localhost"))):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    timeout, may_restart = timedelta(seconds=args.timeout), int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if may_restart and int(os.environ["WORLD_SIZE"]) > 1 and not torch.distributed.is_initialized():
+        restarts.join_group("gloo" if cpu else "nccl", timeout)
     # Accelerate cannot pass the argument that replaces it.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     return {
         "cpu": cpu,
         "dataloader_config": DataLoaderConfiguration(even_batches=False, non_blocking=not cpu),
         "kwargs_handlers": [
-            InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout)),
-            # Buffers are sent once before each evaluation instead of with every step.
-            DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
+            InitProcessGroupKwargs(timeout=timeout),
+            # Buffers are not sent with every step: the run combines BatchNorm's, and sends the rest to evaluate.
+            DistributedDataParallelKwargs(
+                broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=not all_parameters_used
+            ),
         ],
         "log_with": args.log_with,
         "project_dir": os.path.join(args.output_dir, "logs"),
     }
 
 
+def _tune_for_gpus(bitwise: bool) -> None:
+    processes, gpus = local_processes(), torch.cuda.device_count()
+    if processes > gpus:
+        raise UserError(
+            f"{processes} processes on a machine with {gpus} GPUs. "
+            "Lower --num_processes, or use accelerate_configs/cpu.yaml."
+        )
+    if processes < gpus:
+        warn(f"{gpus - processes} of this machine's {gpus} GPUs are idle. Raise --num_processes to use them.")
+    torch.backends.cudnn.benchmark = not bitwise  # its choice depends on timings
+    _allow_tf32(not bitwise)
+    if bitwise:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
 def start(accelerator: Accelerator, args: Namespace) -> None:
     """Refuses a launch that is not what the user meant, then sets the threads and the seed."""
     refuse_if_any(launch_faults(accelerator), "this launch would not train as one job:")
-    torch.set_num_threads(thread_count())
+    # How a sum is split among threads decides how it rounds.
+    torch.set_num_threads(args.bitwise_threads if options._later_value(args, "bitwise") else thread_count())
     sys.stdout.write(  # one write, so that the processes' lines do not mix
         f"{socket.gethostname()}: rank {accelerator.process_index} of {accelerator.num_processes} "
         f"on {accelerator.device.type if accelerator.device.type == 'cpu' else accelerator.device}, "
@@ -69,7 +104,8 @@ def start(accelerator: Accelerator, args: Namespace) -> None:
     )
     sys.stdout.flush()
     # Paths may differ between machines: the data is compared by content once it is loaded.
-    mine = {name: value for name, value in vars(args).items() if name not in ("data", "output_dir", "given")}
+    local = ("data", "output_dir", "given", "_origin")
+    mine = {name: value for name, value in vars(args).items() if name not in local and not isinstance(value, Path)}
     everyone = gather_object([mine | {"mixed_precision": accelerator.mixed_precision}])
     for rank, theirs in enumerate(everyone):
         found = options.differences(everyone[0], theirs, f"on process {rank}")
@@ -128,14 +164,27 @@ def _check_tracker(name: str | None) -> None:
         raise UserError(f"--log-with {name}: that tracker is not installed. Run: pip install {name}")
 
 
-def _explain_lost_contact(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if isinstance(error, torch.distributed.DistError) or (kind is RuntimeError and re.search("[Gg]loo", str(error))):
-        message = (
-            "lost contact with another process: it died, never arrived, or was silent for longer than --timeout.\n"
-            "Check the other machines' output and the network (scripts/doctor.py), then run the same command again.\n"
-            f"Cause: {str(error).splitlines()[0]}"
-        )
-        print(UserError(message), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr for a buffer here
+def _explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    text = str(error).split("\nException raised from")[0].strip()  # what follows is a C++ stack
+    if "does not have a deterministic implementation" in text:
+        raise UserError(f"--bitwise cannot be kept on this device: {text.split(',')[0]}. Replace it, or drop the flag.")
+    if "Expected to have finished reduction" in text:
+        raise UserError("the model left a parameter unused. Remove all_parameters_used=True from the script.")
+    if isinstance(error, torch.distributed.DistError) or (kind is RuntimeError and re.search("[Gg]loo", text)):
+        print(UserError(_network_failure(text)), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr here
         os._exit(1)  # an orderly exit would wait for the lost process
     if kind is not KeyboardInterrupt:
         sys.__excepthook__(kind, error, trace)
+
+
+def _network_failure(cause: str) -> str:
+    if "NCCL" in cause:  # which gives the reason after its first line
+        return (
+            f"NCCL failed:\n{cause}\nExport NCCL_DEBUG=INFO to see more. In a container, /dev/shm may be too small "
+            "(docker run --shm-size 8g). If another process died, run the same command again."
+        )
+    return (
+        "lost contact with another process: it died, never arrived, or was silent for longer than --timeout.\n"
+        "Check the other machines' output and the network (scripts/doctor.py), then run the same command again.\n"
+        f"Cause: {cause.splitlines()[0]}"
+    )

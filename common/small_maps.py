@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 class MatmulConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_cuda:  # the many small operations probably cost an eager GPU more than they save
+            return super().forward(input)
         # Both permutations are free in the channels-last layout.
         pixels, taps = input.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
         count, height, width, _ = pixels.shape

@@ -31,6 +31,7 @@ RECIPES: options.Recipes = {
 
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
+    parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
     parser.image_flags()
     parser.resnet_flags(["resnet50", "resnet34", "resnet18", "compact"])
     parser.flag("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
@@ -100,7 +101,7 @@ def evaluate(run: Run, split: Split) -> None:
 
 
 def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args))
+    accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
     weights = pretrained.fetch(args)
     data = load_images(args, channels=3, synthetic_classes=100)
@@ -121,6 +122,8 @@ def main(args: Namespace) -> None:
                     total = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum")
                     loss = total * share  # this batch's part of the update's mean
                     accelerator.backward(loss)
+                    if args.clip_grad and accelerator.sync_gradients:
+                        accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
                     optimizer.step()
                     optimizer.zero_grad()
                 run.end_batch(loss)  # logs, saves when due, stops if asked to

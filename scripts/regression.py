@@ -22,6 +22,7 @@ RECIPES: options.Recipes = {
 
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
+    parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
     parser.flag("--model", "mlp", "one hidden layer, or none", choices=["mlp", "linear"])
     parser.flag("--hidden", 5, "units in the hidden layer", type=options.COUNT)
     parser.flag("--target", None, "the column to predict", metavar="COLUMN")
@@ -61,7 +62,7 @@ def evaluate(run: Run, split: Split) -> None:
 
 
 def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args))
+    accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
     data = load_table(args)
     if args.recipe == "reference" and data.source != "synthetic" and len(data.train) < 10_000:
@@ -77,6 +78,8 @@ def main(args: Namespace) -> None:
                 with accelerator.accumulate(model):
                     loss = F.mse_loss(model(features).squeeze(1), targets, reduction="sum") * share
                     accelerator.backward(loss)
+                    if args.clip_grad and accelerator.sync_gradients:
+                        accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
                     optimizer.step()
                     optimizer.zero_grad()
                 run.end_batch(loss)  # logs, saves when due, stops if asked to

@@ -23,6 +23,7 @@ RECIPES: options.Recipes = {
 
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
+    parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
     parser.image_flags()
     parser.resnet_flags(["unet", "resnet18", "resnet34", "resnet50"])
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
@@ -134,14 +135,17 @@ def evaluate(run: Run, split: Split) -> None:
 
 
 def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args))
+    accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
     weights = pretrained.fetch(args)
     data = load_segmentation(args)
     balance = None
     if args.class_balance:
         balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
-    criterion = nn.CrossEntropyLoss(balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="sum")
+    # Summed afterwards, since on GPUs the criterion has no deterministic sum of its own.
+    criterion = nn.CrossEntropyLoss(
+        balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="none"
+    )
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)
@@ -156,8 +160,10 @@ def main(args: Namespace) -> None:
             for (images, masks, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
                     logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
-                    loss = criterion(logits, masks) * (share / args.crop**2)  # `share` is for uncropped masks
+                    loss = criterion(logits, masks).sum() * (share / args.crop**2)  # `share` is for whole masks
                     accelerator.backward(loss)
+                    if args.clip_grad and accelerator.sync_gradients:
+                        accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
                     optimizer.step()
                     optimizer.zero_grad()
                 run.end_batch(loss)  # logs, saves when due, stops if asked to
