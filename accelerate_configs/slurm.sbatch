@@ -8,12 +8,12 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
 
-per_node=${PROCESSES_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 
@@ -21,12 +21,13 @@ address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1
 out_of_time=
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1
 
-# The single quotes leave SLURM_NODEID to be expanded on each node.
-srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
-    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# Expanded on each node. GPUs are counted there too: an exclusive job holds all of a node's, but the step gets only
+# those that were asked for.
+launch='exec accelerate launch --machine_rank "$SLURM_NODEID" \
+    --num_processes "$((SLURM_JOB_NUM_NODES * ${PROCESSES_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}))" "$@"'
+srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" bash -c "$launch" launch \
     --config_file "${CONFIG_FILE:-accelerate_configs/multi_node.yaml}" \
     --num_machines "$SLURM_JOB_NUM_NODES" \
-    --num_processes "$((SLURM_JOB_NUM_NODES * per_node))" \
     --main_process_ip "$address" \
     --main_process_port "$((20000 + SLURM_JOB_ID % 10000))" \
     "$@" &
