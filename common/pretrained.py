@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from common._system.leader import on_main
-from common.data.hub import first_line, within_patience
+from common.data.hub import _reason, within_patience
 from common.errors import UserError
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -81,9 +81,7 @@ def _download(name: str) -> Path:
     except Exception as error:
         if isinstance(cached, str):
             return Path(cached)
-        raise UserError(
-            f"cannot get {name} from the Hub ({first_line(error)}). Give a file: --pretrained FILE."
-        ) from None
+        raise UserError(f"cannot get {name} from the Hub ({_reason(error)}). Give a file: --pretrained FILE.") from None
 
 
 def _normalisation(folder: Path) -> dict[str, list[float]]:

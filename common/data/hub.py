@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import queue
+import re
 import sys
 import tempfile
 import threading
@@ -48,9 +49,20 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def _reason(error: BaseException) -> str:
+    """The Hub answers 401 for a mistyped id, just as for a private one."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        return "it is gated: accept its terms on the Hub, and log in with `hf auth login`"
+    if isinstance(error, RepositoryNotFoundError):
+        return "the id is mistyped, or it is private: then log in with `hf auth login`"
+    return first_line(error)
+
+
 @dataclass
 class HubDataset:
-    name: str
+    name: str  # owner/name, or owner/name:configuration
     revision: str
 
     def __str__(self) -> str:
@@ -61,10 +73,10 @@ class HubDataset:
         from huggingface_hub import dataset_info
 
         try:
-            return cls(name, str(within_patience(lambda: dataset_info(name)).sha))
+            return cls(name, str(within_patience(lambda: dataset_info(name.partition(":")[0])).sha))
         except Exception as error:
             raise Unreachable(
-                f"{name} is no local path, and the Hub did not give it ({first_line(error)}).\n{REMEDY}"
+                f"{name} is no local path, and the Hub did not give it ({_reason(error)}).\n{REMEDY}"
             ) from None
 
 
@@ -85,7 +97,10 @@ def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as arrow_folder:
         try:
             if isinstance(source, HubDataset):
-                loaded = datasets.load_dataset(source.name, revision=source.revision, cache_dir=arrow_folder)
+                name, _, configuration = source.name.partition(":")
+                loaded = datasets.load_dataset(
+                    name, configuration or None, revision=source.revision, cache_dir=arrow_folder
+                )
             else:
                 groups = folders.files_by_split(source, _readable_parquet_files(source))
                 files = {
@@ -96,6 +111,11 @@ def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
                     name: datasets.Dataset.from_parquet(paths, cache_dir=arrow_folder) for name, paths in files.items()
                 }
         except Exception as error:
+            if choices := re.search(r"available configs: (\[.*\])|Available: (\[.*\])", str(error)):
+                listed = (choices[1] or choices[2])[:1000]
+                raise UserError(
+                    f"name one of {source}'s configurations, as --data OWNER/NAME:CONFIG: {listed}"
+                ) from None
             raise UserError(f"cannot load {source}: {first_line(error.__cause__ or error)}\n{REMEDY}") from None
         splits = {folders.SPLIT_NAMES[name]: rows for name, rows in loaded.items() if name in folders.SPLIT_NAMES}
         if "train" not in splits:
