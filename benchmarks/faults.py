@@ -1,9 +1,15 @@
-"""Kill training with SIGKILL at random instants, run the same command again, and compare with an unbroken run."""
+"""Kill training with SIGKILL at random instants, let it go on, and compare with an unbroken run.
+
+After a kill the same command is run again (plain), or run on another number of processes (bitwise), or the launcher
+restarts its workers by itself (healing).
+"""
 
 import argparse
 import contextlib
+import itertools
+import multiprocessing
+import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,90 +22,136 @@ from watch import ROOT, launcher
 
 AUGMENTED = "--flip --shift 0.1 --jitter 0.2 --schedule cosine --warmup 0.1 --limit-eval 100"
 RUNS = {
-    "cifar100": f"{AUGMENTED} --model resnet18 --limit-train 200 --global-batch-size 32 --batch-size 8 --epochs 5 "
+    "cifar100": f"{AUGMENTED} --model compact --image-size 16 --limit-train 200 --global-batch-size 32 --batch-size 8 "
+    "--epochs 4 --checkpoint-every-steps 2",
+    "fashion_mnist": f"{AUGMENTED} --optimizer adamw --global-batch-size 50 --batch-size 16 --epochs 3 "
+    "--checkpoint-every-steps 10",
+    "segmentation": f"{AUGMENTED} --image-size 32 --limit-train 120 --global-batch-size 12 --batch-size 4 --epochs 5 "
     "--checkpoint-every-steps 3",
-    "fashion_mnist": f"{AUGMENTED} --optimizer adamw --global-batch-size 50 --batch-size 16 --epochs 5 "
-    "--checkpoint-every-steps 25",
-    "segmentation": f"{AUGMENTED} --limit-train 120 --global-batch-size 12 --batch-size 4 --epochs 6 "
-    "--checkpoint-every-steps 3",
-    "regression": "--schedule cosine --global-batch-size 30 --batch-size 8 --epochs 5 --checkpoint-every-steps 100",
+    "regression": "--schedule cosine --global-batch-size 30 --batch-size 8 --epochs 2 --checkpoint-every-steps 50",
+    "template": "--batch-size 20 --global-batch-size 64 --epochs 4 --checkpoint-every-steps 10 --workers 1",
 }
+MODES = ("plain", "bitwise", "healing")
+STARTED = "global batch"
 
 
-def start(script: str, folder: Path) -> psutil.Popen:
-    flags = ["--data", "synthetic", "--output-dir", folder, *RUNS[script].split()]
-    with folder.with_suffix(".log").open("w") as log:
-        return psutil.Popen(
-            [*launcher("cpu", 2), ROOT / "scripts" / f"{script}.py", *flags], stdout=log, stderr=subprocess.STDOUT
+class Job:
+    def __init__(self, script: str, mode: str, processes: int, folder: Path, warm: bool) -> None:
+        self.folder, self.log = folder, folder.with_suffix(".log")
+        flags = [
+            ROOT / "scripts" / f"{script}.py",
+            "--data",
+            "synthetic",
+            "--output-dir",
+            folder,
+            *RUNS[script].split(),
+        ]
+        flags += ["--bitwise"] * (mode == "bitwise")
+        restarts = ["--max_restarts", "99"] * (mode == "healing")
+        self.log.write_text("")
+        if warm:
+            forked = "--standalone --local-addr 127.0.0.1 --run-path --start-method fork --nproc-per-node"
+            command = [*forked.split(), processes, *restarts, *flags]
+        else:
+            command = [*launcher("cpu" if processes > 1 else "single_gpu", processes), *restarts, *flags]
+        self.process = multiprocessing.get_context("fork").Process(
+            target=self._run, args=(list(map(str, command)), warm)
         )
+        self.process.start()
+
+    def _run(self, command: list[str], warm: bool) -> None:
+        for descriptor in 1, 2:
+            os.dup2(os.open(self.log, os.O_WRONLY | os.O_APPEND), descriptor)
+        if not warm:
+            os.execv(command[0], command)
+        sys.modules["torch.distributed.run"].main(command)
+
+    def starts(self) -> int:
+        return self.log.read_text().count(STARTED)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        while self.process.is_alive() and not condition():
+            time.sleep(0.003)
+
+    def kill_once(self, rng: random.Random, aim_at_save: bool, spare_launcher: bool) -> str | None:
+        """Returns what the run was doing, or None if it ended first."""
+        partial, starts = self.folder / "checkpoints" / ".partial", self.starts()
+        if aim_at_save or rng.random() > 0.15:
+            self.wait_until(lambda: self.starts() > starts)
+        time.sleep(rng.uniform(0.2, 1.2))
+        aimed = time.time()
+
+        def saving() -> bool:
+            with contextlib.suppress(OSError):
+                return partial.stat().st_mtime > aimed - 0.15  # an older one is what the last kill left
+            return False
+
+        if aim_at_save:
+            self.wait_until(saving)
+        if not self.process.is_alive() or (self.folder / "results.json").exists():
+            return None
+        main = psutil.Process(self.process.pid)
+        if not (workers := main.children()) and spare_launcher:
+            return None
+        # Either the whole job at once, as when a machine dies, or one worker, as when memory runs out.
+        one = spare_launcher or (workers and not aim_at_save and rng.random() < 0.4)
+        for victim in [workers[0] if aim_at_save else rng.choice(workers)] if one else [*main.children(True), main]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.kill()
+        doing = "starting" if self.starts() == starts else "saving" if saving() else "running"
+        psutil.wait_procs(workers) if spare_launcher else self.process.join()
+        return doing
+
+    def outcome(self, mode: str) -> list[bytes] | None:
+        self.process.join()
+        if self.process.exitcode:
+            print(self.log.read_text())
+            return None
+        names = ["model.safetensors"] + ["metrics.jsonl"] * (mode != "bitwise")
+        return [(self.folder / name).read_bytes() for name in names]
 
 
-def wait_until(job: psutil.Popen, condition: Callable[[], bool]) -> None:
-    while job.poll() is None and not condition():
-        time.sleep(0.002)
+def try_run(
+    script: str, mode: str, folder: Path, rng: random.Random, most: int, warm: bool
+) -> tuple[Counter[str], Job]:
+    """Kills one run up to `most` times, and returns the kills and the job that is left to finish it."""
+    kills = Counter[str]()
 
+    def start() -> Job:
+        return Job(script, mode, rng.randint(1, 4) if mode == "bitwise" else 2, folder, warm)
 
-def kill_once(script: str, folder: Path, rng: random.Random, aim_at_save: bool) -> str | None:
-    """Returns what the run was doing, or None if it ended first."""
-    job, partial = start(script, folder), folder / "checkpoints" / ".partial"
-    if not aim_at_save and rng.random() < 0.15:
-        time.sleep(rng.uniform(2, 8))
-    else:
-        wait_until(job, lambda: "global batch" in folder.with_suffix(".log").read_text())
-        time.sleep(rng.uniform(0, 1.5))
-    started = time.time()
-
-    def saving() -> bool:
-        with contextlib.suppress(OSError):
-            return partial.stat().st_mtime > started - 0.3  # an older one is what the last kill left
-        return False
-
-    if aim_at_save:
-        wait_until(job, saving)
-    if job.poll() is not None:
-        return None
-    workers = job.children(recursive=True)
-    # Either the whole job at once, as when a machine dies, or one worker, as when memory runs out.
-    for victim in [*workers, job] if aim_at_save or not workers or rng.random() < 0.6 else [rng.choice(workers)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            victim.kill()
-    job.wait()
-    if "global batch" not in folder.with_suffix(".log").read_text():
-        return "starting"
-    return "saving" if saving() else "running"
-
-
-def outcome(script: str, folder: Path) -> list[bytes] | None:
-    if not (folder / "results.json").exists() and start(script, folder).wait() != 0:
-        print(folder.with_suffix(".log").read_text())
-        return None
-    return [(folder / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
+    job = start()
+    while kills.total() < most and job.process.is_alive() and not (folder / "results.json").exists():
+        if doing := job.kill_once(rng, aim_at_save=rng.random() < 0.35, spare_launcher=mode == "healing"):
+            kills[doing] += 1
+            job = job if mode == "healing" else start()
+    return kills, job
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scripts", nargs="+", choices=list(RUNS), default=list(RUNS))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--warm", action="store_true", help="fork torch's launcher and its workers after the imports")
     args = parser.parse_args()
+    if args.warm:
+        for name in "torch._dynamo", "torch.distributed.run", "accelerate", "matplotlib.figure":
+            __import__(name)
     rng, kills, failures = random.Random(args.seed), Counter[str](), 0
-    for index, script in enumerate(args.scripts, 1):
-        with tempfile.TemporaryDirectory() as scratch:
-            expected, quota = outcome(script, Path(scratch, "unbroken")), args.kills * index // len(args.scripts)
-            while kills.total() < quota and not failures:
-                folder, before = Path(tempfile.mkdtemp(dir=scratch), "run"), kills.total()
-                while kills.total() < quota and not (folder / "results.json").exists():
-                    if doing := kill_once(script, folder, rng, aim_at_save=kills.total() % 3 == 1):
-                        kills[doing] += 1
-                    elif not (folder / "results.json").exists():  # it failed by itself
-                        print(folder.with_suffix(".log").read_text())
-                        failures += 1
-                        break
-                same = expected is not None and outcome(script, folder) == expected
-                failures += not same
+    cases = list(itertools.product(args.scripts, args.modes))
+    with tempfile.TemporaryDirectory() as scratch:
+        folders, unbroken = (Path(scratch, str(number)) for number in itertools.count()), {}
+        for index, (script, mode) in enumerate(cases, 1):
+            if (key := (script, "bitwise" if mode == "bitwise" else "plain")) not in unbroken:
+                unbroken[key] = Job(*key, 2, next(folders), args.warm).outcome(mode)
+            while (left := args.kills * index // len(cases) - kills.total()) > 0 and not failures:
+                made, job = try_run(script, mode, next(folders), rng, left, args.warm)
+                same = job.outcome(mode) == unbroken[key] is not None
+                kills, failures = kills + made, failures + (not same)
                 print(
-                    f"{script}: killed {kills.total() - before} times, {'identical' if same else 'DIFFERENT'}",
-                    flush=True,
+                    f"{script}, {mode}: killed {made.total()} times, {'identical' if same else 'DIFFERENT'}", flush=True
                 )
     print(f"{kills.total()} kills ({', '.join(f'{n} while {doing}' for doing, n in kills.items())})")
     print(f"{failures} runs lost or changed")
