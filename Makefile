@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := $(BIN)/accelerate launch --config_file accelerate_configs/cpu.yaml
 
-.PHONY: demo test lint bench faults
+.PHONY: demo test test-slow lint bench faults
 
 demo: .venv/installed-test
 	rm -rf runs/demo
+	$(LAUNCH) scripts/template.py --epochs 2 --output-dir runs/demo/template
 	$(LAUNCH) scripts/regression.py --data synthetic --epochs 2 --output-dir runs/demo/regression
 	$(LAUNCH) scripts/fashion_mnist.py --data synthetic --lr 0.01 --epochs 3 --output-dir runs/demo/fashion_mnist
 	$(LAUNCH) scripts/segmentation.py --data synthetic --epochs 3 --output-dir runs/demo/segmentation
@@ -13,7 +14,11 @@ demo: .venv/installed-test
 		--output-dir runs/demo/cifar100
 
 test: .venv/installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
+
+# One at a time: some of these wait for timeouts.
+test-slow: .venv/installed-test
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

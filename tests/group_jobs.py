@@ -1,13 +1,12 @@
 """What test_process_counts.py launches: many short runs in one process group, since a launch is slow."""
 
-import gc
 import json
 import os
 import signal
-import sys
-from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from accelerate import Accelerator, PartialState
 from helpers import parse, rewind, train
@@ -32,6 +31,11 @@ RESUMED = {name: f"{flags} --batch-size 3" for name, flags in ANY_SIZE.items()} 
     "--batch-size 3 --epochs 2 --checkpoint-every-steps 4"
 }
 RESUME_STEP = 4  # inside the second epoch
+# Six passes a step, then a short step of four samples, in which some processes only stand in.
+BATCHNORM = (
+    "--data synthetic --model compact --image-size 16 --limit-train 76 --limit-eval 50 --epochs 1 "
+    "--global-batch-size 24 --batch-size 4 --optimizer sgd --lr 0"
+)
 METRIC_SAMPLES = (101, 2)
 
 
@@ -93,13 +97,15 @@ def observed_batches(folder):
     accelerator, args = start("fashion_mnist", folder, ANY_SIZE["fashion_mnist"] + " --batch-size 5")
     run = Run(accelerator, args, load_images(args, 1, 10)).__enter__()
     model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), args.lr)
     model, optimizer, loader = accelerator.prepare(model, optimizer, run.train_loader())
     seen = []
     for _ in run.epochs(model, optimizer):
-        for (images, _, keys), _ in run.batches(loader):
+        for (images, _, keys), share in run.batches(loader):
             checksums = (preprocess(images, args, keys).flatten(1).double() * torch.arange(784)).sum(1).tolist()
-            seen += [[run.step, optimizer.param_groups[0]["lr"], *sample] for sample in zip(keys.tolist(), checksums)]
+            if share:  # not a stand-in
+                rate = optimizer.param_groups[0]["lr"]
+                seen += [[run.step, rate, *sample] for sample in zip(keys.tolist(), checksums)]
             with accelerator.accumulate(model):
                 accelerator.backward(loss := model(torch.ones(1)).sum())
             run.end_batch(loss)
@@ -120,20 +126,16 @@ def collectives_outside_ddp(folder):
 
 def stop_during_evaluation(folder):
     """The last process alone gets a signal, in the second epoch's evaluation."""
-    add, state = RegressionMetrics.add, PartialState()
+    create, state = RegressionMetrics.__init__, PartialState()
 
-    def add_and_signal(self, *batch):
-        add(self, *batch)
+    def create_and_signal(self, spec):
+        create(self, spec)
         if state.is_last_process and (folder / "checkpoints/step-00000006").exists():
             os.kill(os.getpid(), signal.SIGUSR1)
 
-    RegressionMetrics.add = add_and_signal
-    try:
+    with mock.patch.object(RegressionMetrics, "__init__", create_and_signal), pytest.raises(SystemExit) as stop:
         train("regression", folder, RESUMED["regression"])
-    except SystemExit as stop:
-        return stop.code
-    finally:
-        RegressionMetrics.add = add
+    return stop.value.code
 
 
 def refused(name, folder, *flags):
@@ -144,7 +146,6 @@ def refused(name, folder, *flags):
 
 
 def main(root):
-    PartialState.destroy_process_group = lambda *_: None  # the next run needs the group
     accelerator, _ = start("regression", root, "")
     size, rank = accelerator.num_processes, accelerator.process_index
     here = root / str(size)
@@ -169,6 +170,7 @@ def main(root):
     # One step of SGD at rate 1 moves the weights by exactly the gradient.
     one_step = "--optimizer sgd --lr 1 --max-steps 1 --global-batch-size 3"
     train("segmentation", here / "gradient", "--data", root / "mostly-ignored", one_step)
+    train("cifar100", here / "statistics", BATCHNORM)
     train(
         "cifar100",
         here / "batchnorm",
@@ -186,12 +188,5 @@ def main(root):
         "truncated": refused("cifar100", here / "truncated", "--data", root / "truncated"),
         "options": refused("regression", here / "options", "--max-steps 1 --seed", rank),
     }
-    gc.collect()
     train("regression", here / "stopped", RESUMED["regression"])
     (here / f"report-{rank}.json").write_text(json.dumps(report))
-    if size > 1:
-        torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

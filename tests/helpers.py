@@ -1,7 +1,6 @@
 """Ways to run the scripts: in this process, through the real launcher, or many in one process group."""
 
 import contextlib
-import gc
 import importlib
 import json
 import shutil
@@ -15,17 +14,17 @@ from unittest import mock
 
 import psutil
 import torch
-from safetensors.torch import load_file
-
 from common.stopping import STOP_SIGNALS
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "accelerate_configs"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
+LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]  # without the other commands' imports
 
 
 def script(name):
-    return importlib.import_module(f"common.scripts.{name}")
+    return importlib.import_module(f"common.scripts.{name}") if isinstance(name, str) else name
 
 
 def words(*parts):
@@ -39,12 +38,10 @@ def parse(name, *flags):
 
 def train(name, folder, *flags, draw=False):
     """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    if any(folder.glob("*")):  # collecting is slow, but a failed run holds its lock for as long as its objects live
-        gc.collect()
+    handlers, module = {number: signal.getsignal(number) for number in STOP_SIGNALS}, script(name)
     try:
         with contextlib.nullcontext() if draw else mock.patch("common.report.draw_report", return_value=b""):
-            script(name).main(parse(name, "--output-dir", folder, *flags))
+            module.main(module.parse_args(words("--output-dir", folder, *flags)))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -65,7 +62,12 @@ def predict(run, source, output, *flags):
 
 def launch_command(processes, *rest):
     config = CONFIGS / ("cpu.yaml" if processes > 1 else "single_gpu.yaml")
-    return [*ACCELERATE, *words("launch --config_file", config, "--num_processes", processes, *rest)]
+    return [*LAUNCH, *words("--config_file", config, "--num_processes", processes, *rest)]
+
+
+def run_in_groups(job, root, sizes):
+    """Calls the `main` of a module here in one real process group of each size."""
+    run([sys.executable, *words(ROOT / "tests" / "groups.py", job, root, *sizes)], root / f"{job}.log")
 
 
 def script_file(name):
@@ -103,7 +105,7 @@ class Job:
         assert text in self.output, self.output
         self.workers()
 
-    def finish(self, timeout=300):
+    def finish(self, timeout=600):
         return self.process.wait(timeout)
 
 

@@ -4,12 +4,13 @@ import errno
 import json
 import os
 import shutil
+import sys
 import zlib
 
 import pytest
 import safetensors
 import torch
-from helpers import checkpoint_steps, logged, parse, refusal, results, rewind, script, train, weight_gap
+from helpers import checkpoint_steps, logged, parse, predict, refusal, results, rewind, script, train, weight_gap
 from made_data import class_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -190,3 +191,70 @@ def test_tensorboard_continues_across_a_resume(tmp_path):
 def test_a_missing_tracker_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "get_available_trackers", list)
     assert "pip install wandb" in refusal(train, "regression", tmp_path, "--log-with wandb")
+
+
+def test_a_checkpoint_does_not_grow_with_the_log_and_outlives_it(finished, interrupted, capsys):
+    first, last = ((finished / f"checkpoints/step-{n:08d}/progress.json").read_text().count("\n") for n in (5, 15))
+    assert last <= first + 3  # the record of the best weights
+    (interrupted / "metrics.jsonl").unlink()
+    train("regression", interrupted, FLAGS)
+    assert "has lost 7 of its rows" in capsys.readouterr().err and weight_gap(interrupted, finished) == 0
+
+
+def test_missing_final_weights_are_written_again(finished, tmp_path):
+    (shutil.copytree(finished, tmp_path / "run") / "model.safetensors").unlink()
+    assert train("regression", tmp_path / "run", FLAGS)["test"] == results(finished)["test"]
+    assert weight_gap(tmp_path / "run", finished) == 0
+
+
+def test_a_finished_result_stays_until_its_extension_ends(finished, tmp_path, monkeypatch):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    monkeypatch.setattr(script("regression"), "evaluate", lambda run, _: run.step < 20 or sys.exit(9))
+    with pytest.raises(SystemExit, match="9"):
+        train("regression", folder, FLAGS, "--epochs 5")
+    assert checkpoint_steps(folder)[-1] == 20 and results(folder) == results(finished)
+    assert weight_gap(folder, finished) == 0
+
+
+def test_lost_best_weights_are_not_replaced_by_worse_ones(tmp_path, capsys):
+    best = train("regression", tmp_path, FLAGS, "--best-by max:rmse")["best_step"]
+    (tmp_path / "best.safetensors").unlink()
+    assert train("regression", tmp_path, FLAGS, "--best-by max:rmse --epochs 4")["best_step"] == best == 5
+    assert not (tmp_path / "best.safetensors").exists() and "(step 5) is lost" in capsys.readouterr().err
+
+
+def test_a_run_ends_without_its_cache_and_a_stopped_one_predicts(tmp_path, monkeypatch):
+    monkeypatch.setenv("DDP_RECIPES_CACHE", str(tmp_path / "cache"))
+    module, photos = script("fashion_mnist"), class_folders(tmp_path / "photos", each=5)
+    build = module.build_model
+    monkeypatch.setattr(module, "build_model", lambda *a: shutil.rmtree(tmp_path / "cache", True) or build(*a))
+    train("fashion_mnist", tmp_path / "run", "--epochs 2 --data", photos)
+    assert len(json.loads((tmp_path / "run/held_out.json").read_text())) == 2
+    for folder in tmp_path / "run", rewind(tmp_path / "run", tmp_path / "stopped", 2):
+        predict(folder, photos, folder / "last.csv")
+        predict(folder, photos, folder / "best.csv", "--best")
+    assert all(
+        (tmp_path / "run" / n).read_text() == (tmp_path / "stopped" / n).read_text() for n in ("last.csv", "best.csv")
+    )
+
+
+def test_bitwise_keeps_its_passes_and_needs_them_named(tmp_path, capsys):
+    train("regression", tmp_path, FLAGS, flags := "--bitwise --global-batch-size 8 --batch-size 3")
+    assert "--batch-size is 4, but 3" in refusal(train, "regression", tmp_path, FLAGS, flags, "--batch-size 4")
+    with pytest.raises(SystemExit):
+        parse("regression", "--bitwise")
+    assert "needs both" in capsys.readouterr().err
+
+
+def test_mlflow_gets_the_options_and_continues_its_run(tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    for epochs in 2, 3:
+        train("regression", tmp_path / "run", FLAGS, "--log-with mlflow --epochs", epochs)
+    (tracked,) = mlflow.search_runs(experiment_names=["regression"], output_format="list")
+    assert tracked.data.params["lr"] == "0.05"
+    history = mlflow.MlflowClient().get_metric_history(tracked.info.run_id, "validation/r2")
+    assert {point.step for point in history} == {5, 10, 15}

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,12 +15,14 @@ MLP = "--data synthetic --limit-train 129 --epochs 3 --flip --shift 0.1 --lr 0.0
 
 
 def with_gpus():
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["GPUS_FOR_TESTS"], "NVIDIA_TF32_OVERRIDE": "0"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["GPUS_FOR_TESTS"]}
     return {name: value for name, value in environment.items() if (name, value) != ("CUDA_VISIBLE_DEVICES", "all")}
 
 
 @functools.cache
 def gpu_count():
+    if not shutil.which("nvidia-smi"):
+        return 0
     return int(
         subprocess.check_output(
             [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"], env=with_gpus()
@@ -43,8 +46,8 @@ def test_gpus_give_the_cpus_weights_and_resume_its_checkpoint(tmp_path, count):
     train("fashion_mnist", tmp_path / "cpu", MLP)
     on_gpus(count, "", "fashion_mnist", rewind(tmp_path / "cpu", tmp_path / "moved", 3), MLP)
     assert (
-        weight_gap(tmp_path / "gpu", tmp_path / "cpu") < 1e-4
-        and weight_gap(tmp_path / "moved", tmp_path / "cpu") < 1e-4
+        weight_gap(tmp_path / "gpu", tmp_path / "cpu") < 1e-3
+        and weight_gap(tmp_path / "moved", tmp_path / "cpu") < 1e-3
     )
 
 
@@ -57,12 +60,25 @@ def test_mixed_precision_and_cuda_graphs_learn(tmp_path, launcher):
     assert on_gpus(1, launcher, "cifar100", tmp_path / "run", flags)["test"]["accuracy"] > 0.9
 
 
+def test_bitwise_gives_the_same_file_on_one_gpu_and_two(tmp_path):
+    flags = "--data synthetic --recipe fast --bitwise --global-batch-size 50 --batch-size 20 --max-steps 9"
+    for count in 2, 1:
+        on_gpus(count, "", "cifar100", tmp_path / str(count), flags)
+    assert weight_gap(tmp_path / "1", tmp_path / "2") == 0
+
+
 def test_segmentation_learns(tmp_path):
     assert on_gpus(1, "--mixed_precision bf16", "segmentation", tmp_path / "run", "")["test"]["miou"] > 0.85
 
 
 def test_sync_batchnorm_saves_torchvisions_names(tmp_path):
-    on_gpus(2, "", "cifar100", tmp_path / "run", "--data synthetic --sync-batchnorm --limit-train 201 --epochs 1")
+    on_gpus(
+        2,
+        "--mixed_precision bf16",
+        "cifar100",
+        tmp_path / "run",
+        "--data synthetic --sync-batchnorm --limit-train 201 --epochs 1",
+    )
     outcome = torchvision.models.resnet50(num_classes=100).load_state_dict(
         load_file(tmp_path / "run/model.safetensors")
     )

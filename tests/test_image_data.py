@@ -12,16 +12,18 @@ import sys
 import threading
 import unicodedata
 import zlib
+from unittest import mock
 
 import datasets
 import numpy as np
 import pytest
 import torch
 from helpers import free_port, parse, refusal, run, words
+from huggingface_hub.errors import RepositoryNotFoundError
 from made_data import class_folders, noise, save
 from PIL import Image
 
-from common.data import cache, classification, load_images, pictures
+from common.data import cache, classification, hub, load_images, pictures
 
 
 def load(source, flags="", channels=3):
@@ -280,6 +282,29 @@ def test_a_hub_id_loads_then_works_offline_and_an_unknown_one_names_the_remedies
         server.shutdown()
     assert output.count("loaded ['cat', 'dog'] 3 2") == 2 and "cannot reach the Hub" in output, output
     assert "--data PATH" in output and "--data synthetic" in output and "Traceback" not in output
+
+
+def test_a_mistyped_hub_id_is_called_that(monkeypatch):
+    def refuse(name):
+        assert name == "lab/typo"
+        raise RepositoryNotFoundError("401 Client Error", response=mock.MagicMock(headers={}))
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", refuse)
+    assert "mistyped, or it is private" in refusal(load, "lab/typo:small")
+
+
+def test_a_hub_sets_configurations_are_listed_and_can_be_named(tmp_path):
+    for name, rows in ("small", 2), ("large", 3):
+        write_parquet(tmp_path / f"set/{name}.parquet", [0] * rows, label=datasets.Value("int8"))
+    listed = "".join(f"- config_name: {name}\n  data_files: {name}.parquet\n" for name in ("small", "large"))
+    (tmp_path / "set/README.md").write_text(f"---\nconfigs:\n{listed}---\n")
+
+    def rows(suffix):  # `datasets` reads a folder as it does a repository
+        with hub.open_splits(hub.HubDataset(f"{tmp_path}/set{suffix}", "main"), tmp_path) as splits:
+            return len(splits["train"])
+
+    with mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
+        assert all(part in refusal(rows, "") for part in (":CONFIG", "small", "large")) and rows(":large") == 3
 
 
 def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):

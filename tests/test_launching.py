@@ -11,9 +11,10 @@ import termios
 import pytest
 import torchvision
 from accelerate.commands.config.config_args import load_config_from_file
+from common.machine import available_cores
 from helpers import (
-    ACCELERATE,
     CONFIGS,
+    LAUNCH,
     ROOT,
     Job,
     checkpoint_steps,
@@ -31,8 +32,6 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import load_file
 
-from common.machine import available_cores
-
 SMOKE = {
     "cifar100": "--limit-train 9 --limit-eval 7 --batch-size 4 --epochs 1",
     "fashion_mnist": "--limit-train 640 --limit-eval 7 --epochs 2 --lr 0.1",
@@ -42,7 +41,7 @@ SMOKE = {
 ENDLESS = "--epochs 100000 --log-every 1"
 
 
-@pytest.mark.parametrize("name", SMOKE)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "regression")) for n in SMOKE])
 def test_each_script_trains_on_two_processes(name, tmp_path):
     folder = tmp_path / "run"
     command = launch_command(2, script_file(name), "--data synthetic --output-dir", folder, SMOKE[name])
@@ -90,10 +89,34 @@ def test_accelerate_reads_the_configs(name, kind, processes, machines):
 
 
 def test_asking_for_cpu_processes_the_way_that_gives_one_names_the_config(tmp_path):
-    command = [*ACCELERATE, *words("launch --cpu --num_processes 2", script_file("regression"))]
+    command = [*LAUNCH, *words("--cpu --num_processes 2", script_file("regression"))]
     output = run(command, tmp_path / "log", status=1, cwd=tmp_path)
     assert "accelerate_configs/cpu.yaml" in output and 'regression.py", line' not in output
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "message", "starts"), [("--lr 1000", "NaN or infinite", 1), ("--lr x", "invalid float", 0)]
+)
+def test_a_mistake_is_reported_once_and_not_trained_again(tmp_path, flags, message, starts):
+    command = launch_command(2, "--max_restarts 2", script_file("regression"), flags, "--output-dir", tmp_path / "run")
+    output = run(command, tmp_path / "log", status=1)
+    assert (output.count(message), output.count("global batch")) == (1, starts), output
+
+
+@pytest.mark.slow
+def test_a_closed_output_and_a_signal_to_the_loader_workers_too_end_in_a_save(tmp_path):
+    command = [sys.executable, *words(script_file("template"), ENDLESS, "--workers 1 --output-dir", tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as job:
+        try:
+            job.stdout.readline()
+            job.stdout.close()
+            wait_until(lambda: checkpoint_steps(tmp_path) or job.poll() is not None)
+        finally:
+            os.killpg(job.pid, signal.SIGTERM)
+        assert (job.stderr.read(), job.wait()) == (b"", 75)
+    assert checkpoint_steps(tmp_path)[-1] == logged(tmp_path)[-1]["step"]
 
 
 def test_independent_copies_are_refused(tmp_path, monkeypatch):
@@ -120,10 +143,16 @@ def test_one_process_on_a_terminal_uses_every_core_draws_a_bar_and_saves_on_ctrl
     assert launcher.returncode != 0 and checkpoint_steps(tmp_path)[-1] == logged(tmp_path)[-1]["step"]
 
 
+@pytest.mark.slow
 def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it(tmp_path):
     folder, step = tmp_path / "run", 0
     command = launch_command(2, script_file("regression"), ENDLESS, "--checkpoint-period 1000 --output-dir", folder)
-    ways = [("launcher", signal.SIGTERM), ("worker", signal.SIGUSR1), ("launcher", signal.SIGKILL)]
+    ways = [
+        ("launcher", signal.SIGTERM),
+        ("worker", signal.SIGUSR1),
+        ("launcher", signal.SIGHUP),
+        ("launcher", signal.SIGKILL),
+    ]
     for target, number in ways:
         with Job(command, tmp_path / "log") as job:
             job.wait_for(f"resuming from step {step}" if step else "global batch")
@@ -140,11 +169,13 @@ def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it
     assert [row["step"] for row in logged(folder) if "split" not in row] == list(range(1, step + 1))
 
 
+@pytest.mark.slow
 def test_a_few_random_kills_lose_nothing(tmp_path):
-    command = [sys.executable, *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts fashion_mnist --seed 1")]
+    command = [sys.executable, *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts template --seed 1")]
     assert "3 kills" in (output := run(command, tmp_path / "log")) and "0 runs lost or changed" in output
 
 
+@pytest.mark.slow
 def test_bf16_and_inductor_compile_once_and_save_plain_weights(tmp_path):
     flags = (
         "--data synthetic --limit-train 200 --limit-eval 50 --epochs 2 --lr 0.1 --global-batch-size 64 --batch-size 16"
@@ -161,6 +192,7 @@ def test_bf16_and_inductor_compile_once_and_save_plain_weights(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_outside_the_checkout_and_copies_out_its_scripts(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

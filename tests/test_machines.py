@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     ACCELERATE,
     CONFIGS,
+    LAUNCH,
     ROOT,
     Job,
     checkpoint_steps,
@@ -26,6 +27,8 @@ from helpers import (
     weight_gap,
     words,
 )
+
+pytestmark = pytest.mark.slow
 
 TABLE = "a,y\n" + "".join(f"{n % 17},{3 * (n % 17) + n % 3}\n" for n in range(500))
 FLAGS = "--data table.csv --target y --global-batch-size 8 --output-dir run"
@@ -74,7 +77,7 @@ class Machines:
             self.port,
         )
         inside = ["ip", "netns", "exec", self.namespaces[rank]] if self.namespaces else []
-        command = [*inside, *ACCELERATE, "launch", "--config_file", *([config] if config else shipped), *words(*rest)]
+        command = [*inside, *LAUNCH, "--config_file", *([config] if config else shipped), *words(*rest)]
         disk = self.disks[rank]
         environment = os.environ | {"DDP_RECIPES_CACHE": str(disk / "cache")}
         return self.stack.enter_context(Job(command, disk / "log", cwd=disk, env=environment))
@@ -156,6 +159,34 @@ def test_a_killed_machine_ends_the_other_and_an_empty_one_replaces_it(machines, 
     assert [row["step"] for row in logged(folder)] == [row["step"] for row in logged(tmp_path / "alone")]
 
 
+def test_a_bitwise_job_heals_itself_after_kills_on_either_machine(machines, tmp_path):
+    flags = f"{FLAGS} --bitwise --batch-size 3 --epochs 15"
+    jobs = machines.start_both("--max_restarts 3", script_file("regression"), flags)
+    for job, epoch in zip(reversed(jobs), (2, 6)):
+        jobs[0].wait_for(f"epoch {epoch} validation")
+        job.process.children()[0].kill()
+    assert [job.finish() for job in jobs] == [0, 0], jobs[0].output
+    assert jobs[0].output.count("resuming from step") == 2 and results(machines.disks[0] / "run")["world_size"] == 2
+    train(
+        "regression",
+        tmp_path / "alone",
+        flags,
+        "--data",
+        machines.disks[0] / "table.csv",
+        "--output-dir",
+        tmp_path / "alone",
+    )
+    assert weight_gap(machines.disks[0] / "run", tmp_path / "alone") == 0
+
+
+def test_a_job_heals_when_only_one_machine_has_restarted(machines):
+    jobs = machines.start_both("--max_restarts 1", script_file("regression"), FLAGS)
+    wait_until(jobs[1].workers)
+    jobs[1].workers()[0].kill()  # during its imports, so the other machine notices nothing
+    assert [job.finish() for job in jobs] == [0, 0], jobs[0].output
+    assert results(machines.disks[0] / "run")["world_size"] == 2
+
+
 def test_slow_preparation_trips_no_timeout_and_different_data_is_refused(machines):
     table = machines.disks[1] / "table.csv"
     table.write_text(TABLE.replace("16,", "15,"))
@@ -199,11 +230,13 @@ SlurmdPidFile={root}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+GresTypes=gpu
+SelectType=select/cons_tres
 MailProg=/bin/true
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1 Gres=gpu:4
+NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1 Gres=gpu:4
 PartitionName=all Nodes=one,two Default=YES State=UP
 """
 
@@ -220,6 +253,9 @@ def slurm(tmp_path):
         ip(f"-n {name} address add 192.0.2.1/24 dev wire")
         (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(root=tmp_path))
         (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but detecting one fails here
+        for number in range(4):
+            (tmp_path / f"gpu{number}").symlink_to("/dev/null")
+        (tmp_path / "gres.conf").write_text(f"Name=gpu File={tmp_path}/gpu[0-3]\n")
         for node in ("one", "two"):
             (tmp_path / f"spool-{node}").mkdir()
         (tmp_path / "munge.key").write_bytes(os.urandom(128))
@@ -247,6 +283,19 @@ def slurm(tmp_path):
         wait_until(lambda: command("sinfo --noheader --format %D:%t") == "2:idle", 60)
         yield command
         command("scancel --signal KILL --full --user root")
+
+
+def test_slurm_starts_a_process_for_each_gpu_that_was_asked_for(slurm, tmp_path):
+    (rank := tmp_path / "rank.sh").write_text('echo "rank $RANK of $WORLD_SIZE"\n')
+    slurm(
+        "sbatch --wait --gpus-per-node 2 --output",
+        log := tmp_path / "job.log",
+        CONFIGS / "slurm.sbatch",
+        "--no_python bash",
+        rank,
+    )
+    ranks = sorted(line for line in log.read_text().splitlines() if line.startswith("rank"))
+    assert ranks == [f"rank {n} of 4" for n in range(4)], log.read_text()
 
 
 def test_slurm_job_saves_on_the_time_limit_signal_requeues_and_finishes(slurm, tmp_path):

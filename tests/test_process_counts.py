@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from group_jobs import ANY_SIZE, METRIC_SAMPLES, RESUME_STEP, RESUMED, metric_case
-from helpers import ROOT, launch_command, logged, parse, results, run, script, weight_gap
+from group_jobs import ANY_SIZE, BATCHNORM, METRIC_SAMPLES, RESUME_STEP, RESUMED, metric_case
+from helpers import logged, parse, results, run_in_groups, script, weight_gap
 from made_data import class_folders, mask_folders, noise, stripes
 from safetensors.torch import load_file
 from sklearn import metrics as sklearn
 
 from common.augment import preprocess
 from common.data import load_images
+from common.sampling import StepSampler
 
 SIZES = (1, 2, 3)
 every_size = pytest.mark.parametrize("size", SIZES)
@@ -28,8 +29,8 @@ def root(tmp_path_factory):
         mask_folders(root / "mostly-ignored" / split, MOSTLY_IGNORED)
     broken = class_folders(root / "truncated") / "dog" / "1.png"
     broken.write_bytes(broken.read_bytes()[:200])
-    for size in (2, 3, 1):
-        run(launch_command(size, ROOT / "tests" / "group_jobs.py", root), root / f"{size}.log")
+    run_in_groups("group_jobs", root, (2, 3, 1))
+    for size in SIZES:
         assert results(root / str(size) / "regression")["world_size"] == size
     return root
 
@@ -38,8 +39,9 @@ def reports(root, size):
     return [json.loads((root / str(size) / f"report-{rank}.json").read_text()) for rank in range(size)]
 
 
-@every_size
-@pytest.mark.parametrize("variant", ["", "-accumulated"])
+@pytest.mark.parametrize(
+    ("size", "variant"), [(2, ""), (3, ""), (1, "-accumulated"), (2, "-accumulated"), (3, "-accumulated")]
+)
 def test_the_result_is_that_of_one_process(root, size, variant):
     for name in ANY_SIZE:
         ours, alone = root / str(size) / (name + variant), root / "1" / name
@@ -51,7 +53,7 @@ def test_the_result_is_that_of_one_process(root, size, variant):
             assert weight_gap(ours, alone) < 1e-5
 
 
-@every_size
+@pytest.mark.parametrize("size", [2, 3])
 def test_each_sample_comes_once_an_epoch_with_the_same_augmentation_and_rate(root, size):
     seen, alone = (np.array(sorted(row for report in reports(root, n) for row in report["seen"])) for n in (size, 1))
     np.testing.assert_allclose(seen, alone, rtol=1e-6)
@@ -78,6 +80,19 @@ def test_batchnorm_gradients_agree_where_the_forward_passes_are_the_same(root, s
     ours, alone = (load_file(root / str(n) / "batchnorm" / "model.safetensors") for n in (size, 1))
     for name in (name for name in ours if name.endswith(("weight", "bias"))):
         torch.testing.assert_close(ours[name], alone[name], rtol=0, atol=1e-4)
+
+
+@every_size
+def test_batchnorm_statistics_are_those_of_plain_pytorch_taking_every_pass_in_order(root, size):
+    args = parse("cifar100", BATCHNORM)
+    data = load_images(args, 3, 100)
+    torch.manual_seed(0)
+    model = script("cifar100").build_model(args, data.spec)
+    for keys in filter(None, StepSampler(76, 24, batch_limit=4, seed=0)):
+        model(preprocess(data.train.__getitems__(keys * 2 if len(keys) == 1 else keys)[0], args))
+    saved = load_file(root / str(size) / "statistics" / "model.safetensors")
+    assert saved["0.2.num_batches_tracked"] == 3 * 6 + 4
+    torch.testing.assert_close(saved, dict(model.state_dict()), rtol=1e-4, atol=1e-6)
 
 
 @every_size
@@ -152,7 +167,7 @@ def test_errors_reach_every_process(root, size):
     for report in reports(root, size):
         assert "NaN" in report["nan"]
         assert "dog/1.png" in report["truncated"]
-        assert size == 1 or "--seed is 0, but 1 on process 1" in report["options"]
+        assert report["options"] is None if size == 1 else "--seed is 0, but 1 on process 1" in report["options"]
     assert not (root / str(size) / "nan" / "results.json").exists()
 
 

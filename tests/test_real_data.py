@@ -8,6 +8,8 @@ from helpers import launch_command, logged, parse, refusal, results, run, script
 
 from common.data import load_images
 
+pytestmark = pytest.mark.slow
+
 
 def folder(variable):
     return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))

@@ -3,13 +3,16 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 import torchvision
 from helpers import parse, script, train
 
 from common.augment import move_masks, preprocess
-from common.optim import learning_rate, orthogonalise
+from common.data import Split
+from common.optim import Muon, learning_rate, orthogonalise
+from common.run._passes import PassSampler
 from common.sampling import StepSampler, uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
 
@@ -129,3 +132,47 @@ def test_every_recipe_trains_with_a_last_batch_of_one(tmp_path, name, recipe):
     offline = "" if name == "fashion_mnist" else "--pretrained none --model resnet18"
     flags = f"--recipe {recipe} --data synthetic --limit-train 5 --limit-eval 3 --global-batch-size 4 --epochs 1"
     assert train(name, tmp_path, flags, "" if (name, recipe) == ("cifar100", "fast") else offline)["steps"] == 2
+
+
+def test_muon_steps_kernels_along_their_orthogonalised_momentum_and_the_rest_as_adamw():
+    torch.manual_seed(0)
+    kernel, bias = torch.randn(4, 2, 3, 3, requires_grad=True), torch.randn(4, requires_grad=True)
+    expected, momentum, twin = kernel.detach().double(), 0, bias.detach().clone().requires_grad_()
+    muon, adamw = Muon([kernel, bias], 0.1, weight_decay=0.5), torch.optim.AdamW([twin], 0.1, weight_decay=0.5)
+    for _ in range(3):
+        kernel.grad, bias.grad = torch.randn_like(kernel), torch.randn_like(bias)
+        twin.grad, momentum = bias.grad.clone(), 0.85 * momentum + 0.15 * kernel.grad.double()
+        left, values, right = torch.linalg.svd((0.15 * kernel.grad + 0.85 * momentum).flatten(1), full_matrices=False)
+        values /= values.norm()
+        for _ in range(4):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        expected = 0.95 * expected - 0.1 * 0.2 * 18**0.5 * (left * values @ right).view_as(kernel)
+        muon.step()
+        adamw.step()
+    torch.testing.assert_close(kernel.double(), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(bias, twin)
+
+
+def test_class_weights_fall_with_frequency_and_average_one_per_pixel():
+    masks = np.array([[[0] * 16 + [1] * 4 + [-1] * 5]] * 2, np.int16)
+    split = Split("train", {"inputs": masks, "targets": masks}, np.arange(2))
+    assert script("segmentation").class_weights(split, 2, 1).tolist() == pytest.approx([0.625, 2.5])
+    assert script("segmentation").class_weights(split, 2, 0.5).tolist() == pytest.approx([5 / 6, 5 / 3])
+
+
+def test_no_pass_is_empty_and_every_sample_weighs_one():
+    rng = random.Random(0)
+    for _ in range(500):
+        count, batch, processes, limit = (rng.randint(1, most) for most in (20, 20, 14, 5))
+        bitwise, synced = rng.choice([(False, False), (True, False), (False, True)])
+        keys = np.arange(min(count, batch))
+        passes = PassSampler(99, batch, processes, limit, 0, 0, bitwise, True, synced).passes(keys)
+        weights = sum(np.bincount(each.keys, minlength=len(keys)) * each.weight for each in passes)
+        assert weights == pytest.approx(np.ones(len(keys))) and min(len(each.keys) for each in passes) > 1
+        if synced:  # a stand-in never shares its statistics with a real pass
+            assert all(
+                len({p.weight > 0 for p in passes[n : n + processes]}) == 1 for n in range(0, len(passes), processes)
+            )
+        if bitwise:
+            alone = PassSampler(99, batch, 1, limit, 0, 0, True, True).passes(keys)
+            assert [p.keys.tolist() for p in passes if p.weight] == [p.keys.tolist() for p in alone if p.weight]

@@ -1,0 +1,48 @@
+"""python groups.py JOB FOLDER SIZE...: runs JOB's `main` in one gloo group of each size.
+
+The processes are forked from this one, since importing torch in each would take longer than their work.
+"""
+
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+from pathlib import Path
+
+import common.report  # noqa: F401
+import torch
+import torch._dynamo
+from accelerate import PartialState
+from helpers import free_port
+
+
+def member(job, root, rank, size, port):
+    if size > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    PartialState.destroy_process_group = lambda *_: None  # the next run needs the group
+    try:
+        job.main(root)
+    except SystemExit as early:
+        raise AssertionError("the job ended early") from early
+    assert PartialState().num_processes == size
+    if size > 1:
+        torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    job, root = importlib.import_module(sys.argv[1]), Path(sys.argv[2])
+    gc.freeze()  # as in conftest.py
+    for size in map(int, sys.argv[3:]):
+        fork, port = multiprocessing.get_context("fork"), free_port()
+        members = [fork.Process(target=member, args=(job, root, rank, size, port)) for rank in range(size)]
+        for each in members:
+            each.start()
+        while any(each.is_alive() for each in members) and not any(each.exitcode for each in members):
+            multiprocessing.connection.wait([each.sentinel for each in members if each.is_alive()], 1)
+        for each in members:
+            each.kill()
+        if any(each.exitcode != 0 for each in members):
+            sys.exit(f"the group of {size} failed")
