@@ -63,7 +63,8 @@ def main(root):
     )
     train(gan, here / "gan")
     train(gan, rewound(here / "gan", "gan-resumed", 6))
-    report["alternating"] = refused(gan, here / "alternating", "--global-batch-size 16 --batch-size 2")
+    report["wiped"] = refused(gan, here / "wiped", "--global-batch-size 16 --batch-size 2")
+    report["alternating"] = refused(gan, here / "alternating", "--bitwise --batch-size 8")
     own_script.Means = Unshared
     report["unshared"] = refused(own_script, here / "unshared", "--epochs 1")
     (here / f"report-{rank}.json").write_text(json.dumps(report))

@@ -61,7 +61,7 @@ def test_a_changed_model_is_refused_everywhere_and_nothing_is_touched(edited, tm
     predictor.main(parse("predict", finished, table, "--allow-changed-model --output", tmp_path / "o.csv"))
     assert train(tanh, stopped, SHORT, "--allow-changed-model")["resumed_from_step"] == 8
     assert capsys.readouterr().err.count("the model differs") == 2
-    assert len(list((stopped / "source").iterdir())) == 2
+    assert len(list(stopped.glob("source/regression*.py"))) == 2
 
 
 def test_any_other_edit_gets_a_warning_on_a_finished_run_too(edited, tmp_path, capsys):
@@ -75,10 +75,10 @@ def test_any_other_edit_gets_a_warning_on_a_finished_run_too(edited, tmp_path, c
 
 def test_an_upgrade_that_changes_a_librarys_layers_is_no_refusal(edited, tmp_path, monkeypatch, capsys):
     train(module := edited("regression"), tmp_path / "run", SHORT)
-    monkeypatch.setattr(torch.nn.ReLU, "__name__", "Rectifier")
+    monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
     monkeypatch.setattr("common.run._origin.version", lambda name: "99")
     assert train(module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)["resumed_from_step"] == 8
-    assert "Rectifier" in capsys.readouterr().err
+    assert "is ReLU6, but was ReLU" in capsys.readouterr().err
 
 
 def test_each_group_keeps_its_own_rate_under_our_schedule(edited, tmp_path):
@@ -103,14 +103,14 @@ def test_a_scheduler_that_will_not_be_saved_gets_a_warning(edited, tmp_path, cap
     [
         ("run.train_loader()", "torch.utils.data.DataLoader(train, 8)", "", "exact resume would be lost"),
         ("in run.batches(loader)", "in []", "", "run.batches(loader)"),
-        ("NoisyWaves(Dataset)", "NoisyWaves(torch.utils.data.IterableDataset)", "", "iterable"),
+        ("train=train", "train=torch.utils.data.ChainDataset([])", "", "iterable"),
         ("run.end_batch(", "dict(loss=", "", "call run.end_batch"),
         ("fit=fit)\n\n", "fit=fit.mean())\n\n", "", "one value per sample"),
-        ("accelerator.backward(fit + roughness)", "(fit + roughness).backward()", "--batch-size 2", "accelerator.backward"),
-        ("with accelerator.accumulate(model):", "with accelerator.accumulate(optimizer.zero_grad()):", "--batch-size 2", "zero_grad"),
+        ("accelerator.backward(", "torch.autograd.backward(", "--batch-size 2", "accelerator.backward"),
+        ("accumulate(model)", "accumulate(optimizer.zero_grad())", "--batch-size 2", "zero_grad"),
         ("checkpointing(ema)", "checkpointing(ema); scheduler.scheduler.mine = Run", "", "without running code"),
         ('lowest="fit"', 'lowest="fat"', "", "no score fat"),
-        ("return nn.Sequential(*hidden,", "return nn.Sequential(*hidden, nn.utils.spectral_norm(nn.Conv1d(16, 16, 1)),", "--bitwise --batch-size 2", "changes the buffer"),
+        ("*hidden,", "*hidden, nn.utils.spectral_norm(nn.Conv1d(16, 16, 1)),", "--bitwise --batch-size 2", "buffer"),
     ],
 )  # fmt: skip
 def test_what_would_lose_a_guarantee_is_refused(edited, tmp_path, old, new, flags, named):

@@ -29,7 +29,7 @@ def test_a_pass_on_fake_cuda_tensors_meets_no_cpu_tensor(name, model):
         outputs.append(move_masks(images.select(3, 0), args, keys))
         assert {output.device.type for output in outputs} == {"cuda"}
         with pytest.raises(RuntimeError, match="device"):
-            outputs[0] + torch.ones(3)
+            outputs[0] + torch.ones(outputs[0].shape)
     _per_channel.cache_clear()
 
 

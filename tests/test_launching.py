@@ -112,7 +112,7 @@ def test_a_closed_output_and_a_signal_to_the_loader_workers_too_end_in_a_save(tm
         try:
             job.stdout.readline()
             job.stdout.close()
-            wait_until(lambda: checkpoint_steps(tmp_path) or job.poll() is not None)
+            wait_until(lambda: len(checkpoint_steps(tmp_path)) > 1 or job.poll() is not None)
         finally:
             os.killpg(job.pid, signal.SIGTERM)
         assert (job.stderr.read(), job.wait()) == (b"", 75)
@@ -171,7 +171,10 @@ def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it
 
 @pytest.mark.slow
 def test_a_few_random_kills_lose_nothing(tmp_path):
-    command = [sys.executable, *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts template --seed 1")]
+    command = [
+        sys.executable,
+        *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts template --seed 1 --warm"),
+    ]
     assert "3 kills" in (output := run(command, tmp_path / "log")) and "0 runs lost or changed" in output
 
 

@@ -96,3 +96,4 @@ def test_a_ported_gan_matches_the_plain_program_on_the_same_batches(root):
 def test_what_would_depend_on_the_processes_is_refused_on_each(root, size):
     for report in reports(root, size):
         assert "stepped before a later backward" in report["alternating"] and "add_sums" in report["unshared"]
+        assert "zero_grad threw away" in report["wiped"]

@@ -51,7 +51,7 @@ class OrderedSum:
             pieces = whole.view(self.processes, -1)
             pieces[dist.get_rank()] = self.total
             for work in [dist.broadcast(piece, owner, async_op=True) for owner, piece in enumerate(pieces)]:
-                work.wait()
+                work.wait()  # type: ignore[union-attr]
         else:
             whole.copy_(self.total)
         self.total.zero_()
@@ -117,8 +117,8 @@ class BitwiseUpdates(Updates):
         if self.real > first_of_turn:
             ordered.add([*(parameter.grad for parameter in self.parameters), *change], self.real - first_of_turn)
         totals = ordered.take() if self.accelerator.sync_gradients else [None] * len(self.parameters)
-        for parameter, before, total in zip(self.parameters, earlier, totals):
-            parameter.grad = before if total is None else total if before is None else before + total
+        for parameter, kept, total in zip(self.parameters, earlier, totals):
+            parameter.grad = kept if total is None else total if kept is None else kept + total
         if self.statistics and self.accelerator.sync_gradients:
             self.statistics.apply(totals[-1])  # type: ignore[arg-type]
 

@@ -52,7 +52,8 @@ def as_saved(modules: Sequence[nn.Module]) -> Iterator[None]:
     """In evaluation mode, with the first process's buffers, and without autocast, which saved weights won't have."""
     modes = {layer: layer.training for module in modules for layer in module.modules()}
     with contextlib.ExitStack() as stack, torch.no_grad():
-        for backend in torch.backends.cuda.matmul, torch.backends.cudnn:  # scores are in full float32
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        for backend in backends:  # scores are in full float32
             stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
             backend.allow_tf32 = False
         for module in modules:

@@ -62,7 +62,7 @@ class TrainingState:
 
     def capture(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """The first model's weights, and all the rest. Both still share memory with the live objects."""
-        rest = {
+        rest: dict[str, Any] = {
             "optimizer": self.optimizers[0].state_dict() if self.optimizers else None,
             "scaler": self.scaler.state_dict() if self.scaler else None,
             "others": {name: each.state_dict() for name, each in self.others.items()},

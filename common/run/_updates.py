@@ -95,11 +95,15 @@ class Updates:
                 "or give each process one pass: leave out --batch-size and --bitwise."
             )
         if any(parameter.grad is None for parameter in self.accumulating):
-            raise UserError("zero_grad threw away the gradients of earlier passes. Call it after optimizer.step().")
+            raise UserError(
+                "zero_grad threw away the gradients of this update's earlier passes. Call it after optimizer.step(), "
+                "or give each process one pass: leave out --batch-size."
+            )
         self.differentiate(loss, **options)
         self.backwards += 1
 
     def differentiate(self, loss: Tensor, **options: Any) -> None:
+        self.forget_stand_in()  # now, since the loop body may go on to copy the statistics
         if self.statistics and self.shares_statistics:
             change = self.take_change(self.statistics)
             self.unsent = change if self.unsent is None else self.unsent + change
@@ -110,6 +114,10 @@ class Updates:
                 self.received, self.unsent = self.unsent, None
             self.statistics.apply(self.received)  # type: ignore[arg-type]
 
+    def forget_stand_in(self) -> None:
+        if self.statistics and self.number >= self.real and not self.shares_statistics:
+            self.statistics.forget()
+
     def take_change(self, statistics: Statistics) -> Tensor:
         change = statistics.take_change(self.number, self.real)
         return change if self.number < self.real else torch.zeros_like(change)
@@ -117,8 +125,7 @@ class Updates:
     def end_pass(self) -> None:
         if self.several_passes and not self.backwards:
             raise UserError("an update has several passes, which only accelerator.backward(loss) adds up rightly.")
-        if self.statistics and self.number >= self.real and not self.shares_statistics:
-            self.statistics.forget()  # a stand-in
+        self.forget_stand_in()
         self.accumulating = []
         for optimizer in [] if self.accelerator.sync_gradients else self.state.optimizers:
             self.accumulating += [p for p in parameters_of(optimizer) if p.grad is not None][:1]
