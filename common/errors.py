@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 MOST_LISTED = 20
-_LONGEST_LINE = 240
+_LONGEST_LINE = 320
 _said: Counter[str] = Counter()
 
 
@@ -30,6 +30,11 @@ class UserError(SystemExit):
 
 
 def refuse_if_any(problems: Sequence[str], heading: str) -> None:
+    if len(problems) > MOST_LISTED:  # say each cause once
+        by_cause: dict[str, list[str]] = {}
+        for culprit, _, cause in (problem.partition(": ") for problem in problems):
+            by_cause.setdefault(cause or culprit, []).append(culprit)
+        problems = [cause if [cause] == some else f"{_some(some, 3)}: {cause}" for cause, some in by_cause.items()]
     if problems:
         more = [f"and {len(problems) - MOST_LISTED:,} more"] if len(problems) > MOST_LISTED else []
         raise UserError("\n  ".join([heading, *map(_shortened, problems[:MOST_LISTED]), *more]))
