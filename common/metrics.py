@@ -131,11 +131,7 @@ class SegmentationMetrics(Metrics):
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
         self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
         for scores, truth in zip(logits, full_masks):
-            truth = truth.to(logits.device)
-            labelled = truth != IGNORE
-            truth, predicted = truth[labelled], class_map(scores, *truth.shape)[labelled]
-            for name, ids in ("true", truth), ("predicted", predicted), ("both", truth[truth == predicted]):
-                self.add_sums(**{name: torch.bincount(ids, minlength=len(scores)).cpu().numpy()})
+            self.add_sums(**_pixel_counts(class_map(scores, *truth.shape), truth.to(logits.device), len(scores)))
         if len(self.examples) < self.most_examples:  # one per batch: neighbours are often frames of one scene
             self._remember(images[:1], masks[:1], logits[:1].argmax(1))
 
@@ -189,6 +185,15 @@ class RegressionMetrics(Metrics):
         from common import _panels  # matplotlib is slow to import
 
         _panels.regression(figure, self, split)
+
+
+def _pixel_counts(predicted: Tensor, truth: Tensor, classes: int) -> dict[str, np.ndarray]:
+    """The labelled pixels of each class: true, predicted, and both. In pieces, since a photo has many."""
+    counts = torch.zeros(3, classes, dtype=torch.long, device=truth.device)
+    for guesses, labels in zip(predicted.flatten().split(2**20), truth.flatten().split(2**20)):
+        guesses, labels = guesses[labels != IGNORE], labels[labels != IGNORE]
+        counts += torch.stack([ids.bincount(minlength=classes) for ids in (labels, guesses, labels[labels == guesses])])
+    return dict(zip(("true", "predicted", "both"), counts.cpu().numpy()))
 
 
 def class_map(logits: Tensor, height: int, width: int) -> Tensor:
