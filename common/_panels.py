@@ -6,29 +6,36 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import SubFigure
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from common.metrics import IGNORE, Metrics
+from common.metrics import IGNORE, ClassificationMetrics, Metrics
 
 COLOURS = {"validation": "#1f6fb2", "right": "#1b7837", "wrong": "#b2182b"}
 MOST_BARS = 24
 
 
-def classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
-    left, right = figure.subfigures(1, 2, squeeze=False).flat
-    names = [_short(name) for name in metrics.spec["classes"]]
+def classification(figure: SubFigure, metrics: ClassificationMetrics, split: str) -> None:
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[7, 5]).flat
+    names, (samples, _, hits) = [short(name) for name in metrics.spec["classes"]], metrics._class_counts()
+    worst = sorted((hits[label] / count, label) for label, count in samples.items())[:12]
+    recalls, axes = left.subplots(1, 2)
+    bars(
+        recalls, [(f"{names[label]} ({samples[label]:,})", recall) for recall, label in worst], COLOURS["wrong"], "%.2f"
+    )
+    recalls.set(title="worst classes (images)", xlabel="recall", xlim=(0, 1.2), xticks=[0, 0.5, 1])
     mistakes = sorted((-count, pair) for pair, count in metrics.sums["pairs"].items() if pair[0] != pair[1])[:12]
-    axes = left.subplots()
-    bars = [(f"{names[true]} → {names[guess]}", -count) for count, (true, guess) in mistakes]
-    _bars(axes, bars, COLOURS["validation"], "%d")
-    axes.set(title="most confused: truth → prediction", xlabel=f"{split} images")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    pairs = [(f"{names[true]} → {names[guess]}", -count) for count, (true, guess) in mistakes]
+    bars(axes, pairs, COLOURS["validation"], "%d")
+    axes.set(title="truth → prediction", xlabel=f"{split} images")
+    axes.margins(x=0.15)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     if not mistakes:
         axes.text(0.5, 0.5, "no mistakes", ha="center", transform=axes.transAxes)
         axes.set_axis_off()
     right.suptitle("sample predictions (truth in brackets where wrong)", fontsize=13)
-    for axes, (image, true, guess) in zip(_blank_grid(right, 3, 4).flat, metrics.examples):
+    for axes, (image, true, guess) in zip(blank_grid(right, 3, 4).flat, metrics.examples):
         axes.imshow(image, cmap="gray", vmin=0, vmax=255)
         caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
         axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
@@ -36,11 +43,10 @@ def classification(figure: SubFigure, metrics: Metrics, split: str) -> None:
 
 def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[3, 2]).flat
-    order = [*range(0, 20, 2), *range(1, 20, 2)]  # the strong colours first
-    palette = matplotlib.colormaps["tab20"](np.resize(order, len(metrics.spec["classes"])))[:, :3]
-    grid = _blank_grid(left, len(metrics.examples), 3)
+    colours = palette(len(metrics.spec["classes"]))
+    grid = blank_grid(left, len(metrics.examples), 3)
     for row, (image, truth, guess) in zip(grid, metrics.examples):
-        for axes, picture in zip(row, (image, palette[truth] * (truth != IGNORE)[..., None], palette[guess])):
+        for axes, picture in zip(row, (image, colours[truth] * (truth != IGNORE)[..., None], colours[guess])):
             axes.imshow(picture, interpolation="nearest")
     for axes, title in zip(grid[0], ("image", "truth (black: ignored)", "prediction")):
         axes.set_title(title)
@@ -49,7 +55,7 @@ def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
     ]
     shown = sorted(classes, reverse=True)[-MOST_BARS:]
     axes = right.subplots()
-    _bars(axes, [(_short(name), iou) for iou, _, name in shown], palette[[index for _, index, _ in shown]], "%.2f")
+    bars(axes, [(short(name), iou) for iou, _, name in shown], colours[[index for _, index, _ in shown]], "%.2f")
     axes.set(
         title=f"{split} IoU by class" + (f" (worst {MOST_BARS})" if len(classes) > MOST_BARS else ""), xlim=(0, 1.1)
     )
@@ -58,7 +64,7 @@ def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
 def regression(figure: SubFigure, metrics: Metrics, split: str) -> None:
     target = metrics.spec["target"]
     actual, predicted = np.array(metrics.examples, dtype=float).T * target["std"] + target["mean"]
-    name, (left, right) = _short(target["name"]), figure.subplots(1, 2)
+    name, (left, right) = short(target["name"]), figure.subplots(1, 2)
     dots = {"s": 16, "alpha": 0.7 if len(actual) < 300 else 0.3, "color": COLOURS["validation"], "linewidths": 0}
     left.scatter(actual, predicted, **dots)
     left.axline((actual.mean(), actual.mean()), slope=1, color="black", linewidth=1)
@@ -69,19 +75,38 @@ def regression(figure: SubFigure, metrics: Metrics, split: str) -> None:
     right.set(title="residuals", xlabel=f"predicted {name}", ylabel="actual − predicted")
 
 
-def _bars(axes: Axes, bars: list[tuple[str, float]], colours: Any, number_format: str) -> None:
+def palette(classes: int) -> np.ndarray:
+    order = [*range(0, 20, 2), *range(1, 20, 2)]  # the strong colours first
+    return matplotlib.colormaps["tab20"](np.resize(order, classes))[:, :3]
+
+
+def overlay(image: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """The image, from 0 to 1, under its classes' colours."""
+    return (0.45 * image + 0.55 * colours[labels]).clip(0, 1) * (labels != IGNORE)[..., None]
+
+
+def overlay_with_legend(figure: Figure, image: np.ndarray, labels: np.ndarray, names: list[str]) -> None:
+    axes, colours, pixels = figure.subplots(), palette(len(names)), np.bincount(labels.ravel())
+    axes.imshow(overlay(image, labels, colours), interpolation="nearest")
+    axes.set_axis_off()
+    largest = sorted(sorted(pixels.nonzero()[0], key=lambda label: -pixels[label])[:MOST_BARS])
+    patches = [Patch(color=colours[label]) for label in largest]
+    figure.legend(patches, [short(names[label]) for label in largest], loc="outside right center", frameon=False)
+
+
+def bars(axes: Axes, bars: list[tuple[str, float]], colours: Any, number_format: str) -> None:
     drawn = axes.barh(range(len(bars)), [length for _, length in bars], color=colours)
     axes.bar_label(drawn, fmt=number_format, padding=3)
     axes.set_yticks(range(len(bars)), [name for name, _ in bars])
     axes.set_ylim(max(len(bars), 6) - 0.4, -0.6)
 
 
-def _blank_grid(figure: SubFigure, rows: int, columns: int) -> np.ndarray:
+def blank_grid(figure: SubFigure, rows: int, columns: int) -> np.ndarray:
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.set_axis_off()
     return grid
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     return name if len(name) <= 22 else textwrap.wrap(name, 21)[0] + "…"

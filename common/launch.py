@@ -19,9 +19,11 @@ from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwar
 
 from common import PARENT_PID, options
 from common._system import machine, restarts
+from common._system.leader import on_main
 from common._system.progress import _outlive_readers
 from common._system.signals import end_with_parent
 from common.errors import UserError, _refused_before_restart, refuse_if_any, warn
+from common.run import _stored
 
 _SHARDING_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
@@ -112,6 +114,7 @@ def start(accelerator: Accelerator, args: Namespace) -> None:
         refuse_if_any(found, "the machines were given different options. Run the same command on each:")
     if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
         raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
+    options._origin(args)["reading"] = on_main(lambda: _stored.reading(Path(args.output_dir)))
     set_seed(args.seed)
 
 

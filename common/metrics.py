@@ -4,6 +4,7 @@
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,16 +105,48 @@ class ClassificationMetrics(Metrics):
             top5=(top5 == labels[:, None]).sum().item(),
             pairs=Counter(zip(labels.tolist(), predicted.tolist())),  # a confusion matrix without its zeros
         )
-        self._remember(images, labels, predicted)
+        kept = Counter((int(label), label == guess) for _, label, guess in self.examples)
+        each = -(-self.most_examples // logits.shape[1])  # for each class, of the right and of the wrong ones
+        for index, (label, guess) in enumerate(zip(labels.tolist(), predicted.tolist())):
+            if kept[label, label == guess] < each and len(self.examples) < 20 * self.most_examples:
+                kept[label, label == guess] += 1
+                self.examples.append((images[index].cpu().numpy().copy(), label, guess))
+
+    def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """Half of them mistakes, if there are that many, from as many classes as possible and the worst first."""
+        true, _, right = self._class_counts()
+        turns: Counter[Any] = Counter()
+
+        def rank(example: tuple[Any, ...]) -> tuple[int, float]:
+            _, label, guess = example
+            turns[label, label == guess] += 1
+            return turns[label, label == guess], right[label] / true[label] * (-1 if label == guess else 1)
+
+        wrong, correct = (sorted((e for e in examples if (e[1] == e[2]) == hit), key=rank) for hit in (False, True))
+        return (wrong[: max(self.most_examples // 2, self.most_examples - len(correct))] + correct)[
+            : self.most_examples
+        ]
+
+    def _class_counts(self) -> tuple[Counter[int], Counter[int], Counter[int]]:
+        true, predicted, right = Counter[int](), Counter[int](), Counter[int]()
+        for (label, guess), count in self.sums.get("pairs", {}).items():
+            true[label] += count
+            predicted[guess] += count
+            right[label] += count * (label == guess)
+        return true, predicted, right
 
     def scores(self) -> dict[str, Any]:
-        samples = self.sums["samples"]
-        right = sum(count for (label, predicted), count in self.sums["pairs"].items() if label == predicted)
+        samples, (true, predicted, right) = self.sums["samples"], self._class_counts()
+        # A class that is neither present nor predicted stays out of the mean.
+        f1 = [2 * right[label] / (true[label] + predicted[label]) for label in sorted(true | predicted)]
+        names = enumerate(self.spec.get("classes", []))
         return {
             "samples": samples,
             "loss": self.sums["loss"] / samples,
-            "accuracy": right / samples,
+            "accuracy": right.total() / samples,
             "top5_accuracy": self.sums["top5"] / samples,
+            "macro_f1": sum(f1) / len(f1),
+            "class_recall": {name: right[label] / true[label] if true[label] else None for label, name in names},
         }
 
     def draw(self, figure: "SubFigure", split: str) -> None:
@@ -127,7 +160,7 @@ class SegmentationMetrics(Metrics):
 
     headline, most_examples = "miou", 3
 
-    def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: list[Tensor]) -> None:
+    def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor]) -> None:
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
         self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
         for scores, truth in zip(logits, full_masks):
@@ -205,5 +238,5 @@ def class_map(logits: Tensor, height: int, width: int) -> Tensor:
     for index, plane in enumerate(logits):  # one at a time: all classes at a photo's size may not fit
         scores = F.interpolate(plane[None, None], (height, width), mode="bilinear")[0, 0]
         winners.masked_fill_(scores > best, index)
-        best = torch.maximum(best, scores)
+        torch.maximum(best, scores, out=best)
     return winners

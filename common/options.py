@@ -1,6 +1,7 @@
 """The flags that the training scripts share. Standard library only, so that --help answers at once."""
 
 import argparse
+import codecs
 import hashlib
 import json
 import math
@@ -41,6 +42,13 @@ def image_size(text: str) -> list[int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[x×]([1-9]\d*))?", text.lower())):
         raise argparse.ArgumentTypeError(f"expected N or WIDTHxHEIGHT, not {text}")
     return [int(match[1]), int(match[2] or match[1])]
+
+
+def encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"Python knows no encoding {name}") from None
 
 
 def _criterion(text: str) -> str:
@@ -88,7 +96,8 @@ class Parser(argparse.ArgumentParser):
         add("--workers", 0, "loader processes, for a torch Dataset", type=number(int, 0), shapes_run=False)
 
         add = partial(self.flag, topic="optimisation")
-        add("--optimizer", "adam", "muon trains kernels, AdamW the rest", choices=["sgd", "adam", "adamw", "muon"])
+        optimizers = ["sgd", "adam", "adamw", "muon", "muon-sgd"]
+        add("--optimizer", "adam", "Muon trains kernels, and AdamW or SGD the rest", choices=optimizers)
         add("--lr", 1e-3, "peak learning rate", type=AMOUNT)
         add("--schedule", "constant", "how the rate falls over the epochs", choices=["constant", "linear", "cosine"])
         add("--warmup", 0.0, "share of the steps over which the rate rises", type=FRACTION)
@@ -100,6 +109,7 @@ class Parser(argparse.ArgumentParser):
         add("--checkpoint-every-steps", None, "also save every N steps", type=COUNT)
         add("--checkpoint-minutes", 5.0, "also save when the last save is this old", type=AMOUNT)
         add("--keep-checkpoints", 3, "how many to keep", type=COUNT)
+        add("--score-period", 1, "score every N epochs, and after the last", type=COUNT, later=True)
         add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion, later=True)
         add("--allow-changed-model", False, "resume although layers differ", action="store_true", shapes_run=False)
         add("--log-every", 20, "steps per line of metrics.jsonl", type=COUNT)
@@ -137,6 +147,7 @@ class Parser(argparse.ArgumentParser):
         add("--label-column", None, "the labels or masks, likewise", "--mask-column", metavar="NAME")
         add("--mean", None, "subtracted from pixels in 0-1: one value, or one per channel", type=float, nargs="+")
         add("--std", None, "divides them", type=number(float, 1e-6), nargs="+")
+        self._reader_flags()
         self.flag("--label-smoothing", 0.0, "of the training loss", type=FRACTION, topic="optimisation")
         add = partial(self.flag, topic="augmentation")
         add("--flip", False, "mirror half of the images", action=argparse.BooleanOptionalAction)
@@ -145,6 +156,35 @@ class Parser(argparse.ArgumentParser):
         add("--crop", 1.0, "train on random windows, with this share of each side", type=number(float, 0.05, 1))
         add("--jitter", 0.0, "vary brightness, contrast and saturation by this share", type=FRACTION)
         add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
+
+    def classifier_flags(self) -> None:
+        add = partial(self.flag, topic="data", later=True)
+        add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
+        add("--resize", "crop", "cut out the centre, or stretch the whole image", choices=["crop", "stretch"])
+        add = partial(add, topic="optimisation")
+        add("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=FRACTION)
+
+    def mask_flags(self) -> None:
+        add = partial(self.flag, topic="data", later=True)
+        add("--images", None, "paths under --data, such as 'photos/{split}/{id}.jpg'", metavar="PATTERN")
+        add("--masks", None, "likewise, such as 'gt/{split}/*/{id}_labels.png'", metavar="PATTERN")
+        add("--mask-threshold", None, "values from N up are the foreground", type=COUNT)
+        add("--keep-255", False, "255 is a class, not unlabelled", action="store_true")
+
+    def table_flags(self) -> None:
+        add = partial(self.flag, topic="data")
+        add("--target", None, "the column to predict", metavar="COLUMN")
+        add("--drop", [], "columns to leave out", nargs="+", action="extend", metavar="COLUMN")
+        add("--categorical", [], "columns of codes, not amounts", nargs="+", action="extend", metavar="COLUMN")
+        add("--decimal", None, "the decimal mark, . or , where a file leaves doubt", choices=[".", ","], metavar="MARK")
+        add("--missing", [], "values that stand for a gap", nargs="+", action="extend", metavar="VALUE", later=True)
+        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction, later=True)
+        self._reader_flags()
+
+    def _reader_flags(self) -> None:
+        add = partial(self.flag, topic="data")
+        add("--encoding", None, "of text files, if not UTF or Windows-1252", type=encoding, metavar="NAME", later=True)
+        add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
 
     def resnet_flags(self, models: list[str]) -> None:
         add = partial(self.flag, topic="model")

@@ -33,8 +33,14 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
     parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
     parser.image_flags()
-    parser.resnet_flags(["resnet50", "resnet34", "resnet18", "compact"])
-    parser.flag("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
+    parser.classifier_flags()
+    parser.resnet_flags(MODELS)
+    add = partial(parser.flag, topic="model")
+    add("--model", "resnet50", f"{', '.join(MODELS)}, or any of timm's; follows --pretrained", metavar="NAME")
+    add("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
+    add = partial(parser.flag, topic="augmentation", later=True, action=BooleanOptionalAction)
+    add("--flip-in-turn", False, "mirror each image in every other epoch")
+    add("--start-small", False, "shrink the images during the first half of the steps")
     return parser.resolve(argv)
 
 

@@ -25,6 +25,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
     parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
     parser.image_flags()
+    parser.classifier_flags()
     args = parser.resolve(argv)
     if args.crop < 1:
         parser.error("--crop changes the input's size, which an MLP cannot take; try --shift or --zoom")

@@ -1,7 +1,7 @@
 """Predict a number from a table: generated rows, or your CSV, TSV or Parquet file.
 
 accelerate launch scripts/regression.py
-accelerate launch scripts/regression.py --recipe small-table --data houses.csv --target price --drop id
+accelerate launch scripts/regression.py --recipe table --data houses.csv --target price --drop id
 """
 
 import sys
@@ -23,14 +23,9 @@ RECIPES: options.Recipes = {
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES)
     parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
-    parser.flag("--model", "mlp", "one hidden layer, or none", choices=["mlp", "linear"])
-    parser.flag("--hidden", 5, "units in the hidden layer", type=options.COUNT)
-    parser.flag("--target", None, "the column to predict", metavar="COLUMN")
-    parser.flag("--drop", [], "columns to leave out", nargs="+", action="extend", metavar="COLUMN")
-    parser.flag("--categorical", [], "columns of codes, not amounts", nargs="+", action="extend", metavar="COLUMN")
-    parser.flag(
-        "--decimal", None, "the decimal mark, . or , where a file leaves doubt", choices=[".", ","], metavar="MARK"
-    )
+    parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
+    parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
+    parser.table_flags()
     return parser.resolve(argv)
 
 

@@ -12,13 +12,15 @@ from helpers import parse, predict, train
 from made_data import class_folders, mask_folders, noise, save, stripes
 
 SAVED = "--epochs 3 --keep-checkpoints 9 --log-every 1 --schedule cosine --global-batch-size 4 --batch-size 2"
-# Name: script, flags, and what to predict. `rare` has a class that the released hold-out misses.
+# Name: script, flags, and what to predict. Today's reading of `rare`, `deep` and `codes` differs.
 RUNS = {
     "photos": ("cifar100", f"{SAVED} --recipe fast --image-size 8 --val-fraction 0.2 --data photos", "photos"),
     "rare": ("fashion_mnist", f"{SAVED} --flip --image-size 6 --data rare", "rare"),
+    "grey": ("fashion_mnist", f"{SAVED} --flip --image-size 6 --data photos", "photos"),
     "deep": ("fashion_mnist", f"{SAVED} --image-size 6 --data deep", "deep"),
     "masks": ("segmentation", f"{SAVED} --class-balance 0.5 --data masks", "masks/images"),
-    "table": ("regression", f"{SAVED} --target y --categorical code --data table.csv", "table.csv"),
+    "table": ("regression", f"{SAVED} --target y --drop fixed --data table.csv", "table.csv"),
+    "codes": ("regression", f"{SAVED} --target y --categorical code --data table.csv", "table.csv"),
 }
 COMMANDS = [
     (name, flags)

@@ -53,7 +53,8 @@ def test_every_public_name_takes_its_arguments():
     for name, before in interface.items():
         found = pkgutil.resolve_name(name)
         if before is not None:
-            now = arguments(found)
+            old_names = [name for name, *_ in before]
+            now = [each for each in arguments(found) if each[0] in old_names or each[1:] != ["KEYWORD_ONLY", True]]
             assert [each[:2] for each in now[: len(before)]] == [each[:2] for each in before], name
             optional = [each[2] for each in before] + [True] * len(now)
             assert all(has or not needs or "VAR" in kind for (_, kind, has), needs in zip(now, optional)), name
@@ -85,7 +86,7 @@ def test_a_stored_run_is_finished_and_predicts_the_same(name, tmp_path):
     assert contents(tmp_path / "out") == contents(Path("predicted", name))
 
 
-@pytest.mark.parametrize("name", ["photos", "rare", "masks", "table"])
+@pytest.mark.parametrize("name", ["photos", "grey", "masks", "table"])
 @pytest.mark.parametrize("age", ["released", "today's"])
 def test_the_scripts_give_the_released_weights(name, age, tmp_path):
     script, flags, _ = RUNS[name]

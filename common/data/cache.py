@@ -23,9 +23,22 @@ class Writer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.origins: dict[str, str] = {}  # where each split came from
+        self.skipped: list[str] = []  # paths or columns
+        self.notes: list[str] = []  # warnings, repeated at every start
         self.files: dict[str, IO[bytes]] = {}
         self.layout: dict[str, dict[str, Any]] = {}
         self.content = hashlib.sha256()
+
+    def skip(self, name: str, note: str) -> None:
+        self.skipped.append(name)
+        self.notes.append(note)
+
+    def restart(self) -> None:
+        """Forgets the samples."""
+        for file in self.files.values():
+            file.close()
+        self.files, self.layout, self.content = {}, {}, hashlib.sha256()
 
     def require_room(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free
@@ -36,7 +49,9 @@ class Writer:
             )
 
     def add(self, split: str, names: Iterable[Any], **arrays: np.ndarray) -> None:
-        self._file(f"{split}.names").write("".join(json.dumps(name) + "\n" for name in names).encode())
+        lines = json.dumps(list(names), separators=("\n", ""))[1:-1] + "\n"
+        self._file(f"{split}.names").write(lines.encode())
+        arrays |= _traits(arrays["inputs"], arrays["targets"])
         if "packed" in arrays:  # one sample's bytes, of any length
             start = self._file(f"{split}.packed").tell()
             arrays["packed_span"] = np.array([[start, start + len(arrays["packed"])]])
@@ -44,7 +59,7 @@ class Writer:
             content = array.tobytes()
             self._file(f"{split}.{key}").write(content)
             self.layout.setdefault(split, {})[key] = [array.dtype.str, array.shape[1:]]
-            if not key.startswith("packed"):  # compressed bytes vary with zlib's version
+            if not key.startswith(("packed", "trait")):  # compressed bytes vary with zlib's version
                 self.content.update(split.encode() + content)
 
     def close(self, spec: dict[str, Any], notes: list[str]) -> None:
@@ -53,13 +68,34 @@ class Writer:
             os.fsync(file.fileno())
         self.content.update(as_json(spec))
         sizes = {name: file.tell() for name, file in self.files.items()}
-        index = {"spec": spec, "notes": notes, "digest": self.content.hexdigest()[:16], "layout": self.layout}
-        write_whole(self.folder / "index.json", as_json(index | {"sizes": sizes}))
+        index = {
+            "spec": spec,
+            "notes": self.notes + notes,
+            "digest": self.content.hexdigest()[:16],
+            "layout": self.layout,
+        }
+        write_whole(
+            self.folder / "index.json",
+            as_json(index | {"sizes": sizes, "origins": self.origins, "skipped": self.skipped}),
+        )
 
     def _file(self, name: str) -> IO[bytes]:
         if name not in self.files:
             self.files[name] = (self.folder / name).open("wb")
         return self.files[name]
+
+
+def _traits(inputs: np.ndarray, targets: np.ndarray) -> Arrays:
+    """What the checks need of each sample, so that a later start need not read them all."""
+    if inputs.dtype == np.uint8:
+        hashes = [hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in inputs]
+        contrast = [max(int(plane.max()) - int(plane.min()) for plane in image.T) for image in inputs]
+        return {
+            "trait_hash": np.frombuffer(b"".join(hashes), np.uint64),
+            "trait_contrast": np.array(contrast, np.uint8),
+        }
+    bits = np.column_stack([inputs, targets]).view(np.uint32)
+    return {"trait_hash": bits @ np.random.default_rng(0).integers(2**64, size=bits.shape[1], dtype=np.uint64)}
 
 
 Builder = Callable[[Writer], None]
@@ -85,6 +121,8 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
     """`identity` says which data and how it is decoded; `version` changes whenever its files do."""
     home = _home(identity)
     entry, partial = home / f"version-{version}", home / "partial"
+    if _is_whole(entry):  # without the lock, which a read-only cache cannot give
+        return entry
     try:
         home.mkdir(parents=True, exist_ok=True)
         with (home / "lock").open("a") as guard:
@@ -114,7 +152,7 @@ def open_entry(entry: Path, show_notes: bool) -> tuple[dict[str, Arrays], dict[s
     stored = {
         split: {
             key: np.asarray(np.memmap(entry / f"{split}.{key}", dtype, mode="r")).reshape(-1, *shape)
-            for key, (dtype, shape) in arrays.items()
+            for key, (dtype, shape) in (arrays | {"names": ["u1", []]}).items()
         }
         for split, arrays in index["layout"].items()
     }

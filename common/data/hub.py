@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common.data import folders
+from common.data.cache import Writer
 from common.errors import UserError
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ def is_dataset(source: Source) -> bool:
 
 
 @contextlib.contextmanager
-def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
+def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> Iterator[dict[str, Any]]:
     """Memory-mapped `datasets.Dataset`s by split. Their Arrow copy lives in `scratch` and goes afterwards."""
     import datasets
 
@@ -102,7 +103,7 @@ def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
                     name, configuration or None, revision=source.revision, cache_dir=arrow_folder
                 )
             else:
-                groups = folders.files_by_split(source, _readable_parquet_files(source))
+                groups = _grouped(source, _readable_parquet_files(source), writer)
                 files = {
                     split: [glob.escape(str(path.absolute())) for path in paths] for split, paths in groups.items()
                 }
@@ -117,10 +118,24 @@ def open_splits(source: Source, scratch: Path) -> Iterator[dict[str, Any]]:
                     f"name one of {source}'s configurations, as --data OWNER/NAME:CONFIG: {listed}"
                 ) from None
             raise UserError(f"cannot load {source}: {first_line(error.__cause__ or error)}\n{REMEDY}") from None
-        splits = {folders.SPLIT_NAMES[name]: rows for name, rows in loaded.items() if name in folders.SPLIT_NAMES}
-        if "train" not in splits:
+        named = folders._name_splits(loaded)
+        if not named:
             raise UserError(f"{source} has no train split; it has: {', '.join(loaded)}.")
-        yield splits
+        for name in loaded.keys() - named.keys() if writer else ():
+            writer.skip(name, f"the split {name} of {source} is left out.")  # type: ignore[union-attr]
+        yield {named[name]: rows for name, rows in loaded.items() if name in named}
+
+
+def _grouped(source: Path, files: list[Path], writer: Writer | None) -> dict[str, list[Path]]:
+    """`files_by_split`, with a record of where each split came from and of what was left out."""
+    groups = folders.files_by_split(source, files)
+    if writer:
+        writer.origins |= {
+            split: str(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1) for split, paths in groups.items()
+        }
+        for file in sorted(set(files).difference(*groups.values())):
+            writer.skip(str(file.relative_to(source)), f"{file} is not named as a split, so it is left out.")
+    return groups
 
 
 def _readable_parquet_files(source: Path) -> list[Path]:

@@ -15,8 +15,9 @@ from accelerate.utils import gather_object, set_seed
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from common.data._hold_out import spread_classes
 from common.errors import UserError, refuse_if_any, warn
-from common.options import _later_value
+from common.options import _later_value, _origin
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
 DEFAULT_HOLD_OUT = 0.2
@@ -69,20 +70,52 @@ class Split:
             return len(keys)
         return int(self.arrays["labelled"][self.rows[keys % len(self)]].sum())
 
+    def some_inputs(self, values: int) -> Tensor:
+        """Evenly spaced samples that hold about this many numbers, to fit a first layer to."""
+        count = max(64, values // self.arrays["inputs"][0].size)
+        return torch.from_numpy(self.arrays["inputs"][self.rows[:: max(1, len(self) // count)]])
+
+    def class_weights(self, classes: int, power: float) -> Tensor:
+        """Each class's frequency to the power -`power`, scaled so that the average sample weighs 1."""
+        counts = np.bincount(self.arrays["targets"][self.rows], minlength=classes)
+        weights = counts.clip(min=1) ** -float(power)
+        return torch.tensor(weights * len(self) / (weights * counts).sum(), dtype=torch.float32)
+
     @property
     def cheap_batch(self) -> int:
         """How many samples surely fit in memory without gradients."""
         return min(1024, 2**18 // self.arrays["inputs"][0].size)
 
-    def full_masks(self, keys: Tensor) -> list[Tensor]:
+    def full_masks(self, keys: Tensor) -> Sequence[Tensor]:
         """The masks at their own size, which is where predictions are scored."""
-        rows = self.rows[keys.cpu().numpy()]
+        return _FullMasks(self.arrays, self.rows[keys.cpu().numpy()])
+
+    def _names(self) -> list[Any]:
+        """Each sample's file, or its row."""
+        if "names" not in self.arrays:
+            return self.rows.tolist()
+        lines = self.arrays["names"].tobytes().splitlines()
+        return json.loads(b"[" + b",".join(lines[row] for row in self.rows.tolist()) + b"]")
+
+
+@dataclass
+class _FullMasks(Sequence[Tensor]):
+    """Unpacks each mask only when it is asked for: a batch of photos' masks may not fit in memory."""
+
+    arrays: Arrays
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _FullMasks(self.arrays, self.rows[index])
         if "packed" not in self.arrays:
-            return list(torch.from_numpy(self.arrays["targets"][rows]).long())
-        spans = self.arrays["packed_span"][rows]
-        masks = (np.frombuffer(zlib.decompress(self.arrays["packed"][a:b].tobytes()), np.int16) for a, b in spans)
-        shapes = self.arrays["full_shape"][rows]
-        return [torch.from_numpy(mask.reshape(shape).astype(np.int64)) for mask, shape in zip(masks, shapes)]
+            return torch.tensor(self.arrays["targets"][self.rows[index]], dtype=torch.long)
+        (start, end), shape = self.arrays["packed_span"][self.rows[index]], self.arrays["full_shape"][self.rows[index]]
+        mask = np.frombuffer(zlib.decompress(self.arrays["packed"][start:end].tobytes()), np.int16)
+        return torch.from_numpy(mask.reshape(shape).astype(np.int64))
 
 
 @dataclass
@@ -96,17 +129,15 @@ class Data:
     probe: str | None = None  # of a few samples, where `digest` could not cover the content
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
 
-    def __post_init__(self) -> None:
-        self._held_out: list[Any] = []
-        # Read now: the cache may be gone when the run ends.
-        if self.names_file and self.evaluation and self.evaluation[0].arrays is self.train.arrays:
-            wanted = set(self.evaluation[0].rows.tolist())
-            with self.names_file.open() as names:
-                self._held_out = [json.loads(name) for row, name in enumerate(names) if row in wanted]
-
     def held_out_names(self) -> list[Any]:
         """The files or rows of the validation split, if it was cut from the training split."""
-        return self._held_out
+        if (
+            "names" not in self.train.arrays
+            or not self.evaluation
+            or self.evaluation[0].arrays is not self.train.arrays
+        ):
+            return []
+        return dataclasses.replace(self.evaluation[0], rows=np.sort(self.evaluation[0].rows))._names()
 
     @classmethod
     def from_datasets(
@@ -167,9 +198,21 @@ def cut_splits(stored: dict[str, Arrays], args: Namespace) -> tuple[Split, list[
     train = splits["train"]
     if "validation" not in splits and (args.val_fraction or "test" not in splits):
         train.rows, held_out = _hold_out(train.rows, args.val_fraction or DEFAULT_HOLD_OUT, args.data)
+        if not _first_reading(args) and train.arrays["targets"].dtype.kind == "i":
+            spread_classes(train.arrays["targets"], train.rows, held_out)
         splits["validation"] = Split("validation", train.arrays, held_out)
     evaluation = [_limited(splits[name], args.limit_eval) for name in ("validation", "test") if name in splits]
     return _limited(train, args.limit_train), evaluation
+
+
+def _first_reading(args: Namespace) -> bool:
+    """Whether the run was begun by the first release, whose way of reading data it keeps."""
+    return _origin(args).get("reading") == 1
+
+
+def _scored_spec(args: Namespace) -> dict[str, Any] | None:
+    """Where data is read to score a model, its classes, ranges and columns hold in place of the data's own."""
+    return _origin(args).get("spec")
 
 
 def _hold_out(rows: np.ndarray, share: float, source: str) -> tuple[np.ndarray, np.ndarray]:

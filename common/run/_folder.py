@@ -18,6 +18,7 @@ from common.run import _checkpoint as checkpoint
 from common.run._layers import Layers, describe
 from common.run._origin import versions
 
+_CARD = ("format_version", "options", "reading", "data_digest", "global_batch_size", "sources", "versions")
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
 
 
@@ -146,9 +147,7 @@ class RunFolder:
 
     def _describe(self, data: Data, identity: dict[str, Any], layers: Layers) -> None:
         """What prediction needs beside the weights."""
-        card = {
-            name: identity[name] for name in ("format_version", "options", "sources", "versions") if name in identity
-        }
+        card = {name: identity[name] for name in _CARD if name in identity}
         write_whole(self.path / "model.json", as_json(card | {"spec": data.spec, "layers": [layers]}))
         for name, content in ("held_out.json", data.held_out_names()), ("data.json", data.summary):
             if content:

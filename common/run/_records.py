@@ -15,7 +15,7 @@ from common._system.leader import on_main
 from common.data import Data
 from common.errors import UserError, warn
 from common.metrics import Metrics
-from common.run import _checkpoint, _layers, _origin, _trackers
+from common.run import _checkpoint, _layers, _origin, _stored, _trackers
 from common.run._folder import RunFolder
 from common.run._history import Journal, tracker_values
 from common.run._position import Position
@@ -117,7 +117,7 @@ class Records:
             self.folder._record_start(start | self.fixed, _origin.sources(self.script))
             if not self.results:  # so that a run that never ends can predict too
                 self.folder._describe(self.data, self.identity(step), self.scored_layers)
-            self.folder._best_step(self.journal.best and self.journal.best["step"])
+            self.folder._best_step((self.journal.best or {}).get("step"))
 
         on_main(write)
         for row in self.journal.rows if name == "tensorboard" else []:
@@ -129,6 +129,7 @@ class Records:
             "format_version": _checkpoint.FORMAT_VERSION,
             "data": self.data.source,
             "data_digest": self.data.digest,
+            "reading": options._origin(self.args).get("reading", _stored.NEWEST_READING),
             "data_probe": self.data.probe,
             "options": options.experiment(self.args),
             "train_samples": len(self.data.train),

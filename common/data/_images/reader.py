@@ -1,130 +1,126 @@
-"""Labelled images from class folders, a Hub or Parquet set, or torchvision's downloads, into the cache."""
+"""Labelled images from folders, a Hub or Parquet set, or torchvision's downloads, into the cache."""
 
 import contextlib
 import functools
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.data import folders, hub, parallel
-from common.data._images import torchvision_folders
-from common.data._images.pictures import File, read_image
+from common.data import hub, parallel
+from common.data._images import listings, pictures, torchvision_folders
 from common.data.cache import Writer
-from common.errors import UserError, refuse_if_any
+from common.data.splits import _first_reading, _scored_spec
+from common.errors import UserError, _some, refuse_if_any
+from common.options import _later_value
 
 MOST_CLASSES = 100_000
-
-Sample = tuple[str, str, File | np.ndarray, int | None]  # split, name, image, label
-Listing = tuple[Iterator[Sample], int, list[str]]  # samples, how many, class names
+MUCH_CUT = 0.3  # of a picture; a square from a 4:3 photo loses 0.25
 
 
 def decode(writer: Writer, source: hub.Source, args: Namespace, channels: int) -> None:
-    notes: list[str] = []
     with contextlib.ExitStack() as stack:
-        if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
-            samples, total, classes = _from_arrays(*found)
-        elif hub.is_dataset(source):
-            splits = stack.enter_context(hub.open_splits(source, writer.folder))
-            samples, total, classes = _from_dataset(splits, args, notes)
-        else:
-            samples, total, classes = _from_folders(Path(str(source)), notes)
-        if not 2 <= len(classes) <= MOST_CLASSES:
+        listing = _list(stack, writer, source, args, channels)
+        spec = _scored_spec(args) or {"classes": listing.classes, "image_size": args.image_size, "channels": channels}
+        if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
             raise UserError(
-                f"{source} has {len(classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. "
-                "Expected [split/]class/image folders, Parquet files, cifar-100-python or IDX files."
+                f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
+                "[split/]class/image folders, images with --labels FILE, Parquet, cifar-100-python or IDX files."
             )
-        size, problems = args.image_size, []
-        writer.require_room(total * size[0] * size[1] * channels)
-        read = functools.partial(_read, size, channels, len(classes))
-        decoded = parallel.map_samples(read, samples, total, "Decoding", parallel.chunk_for(size))
-        for (split, name, _, label), pixels in decoded:
-            if isinstance(pixels, ValueError):
-                problems.append(f"{name}: {pixels}")
-            else:
-                writer.add(split, [name], inputs=pixels[None], targets=np.array([label], np.int64))
-    refuse_if_any(problems, f"these images in {source} cannot be used. Repair or remove them:")
-    writer.close({"classes": classes, "image_size": size, "channels": channels}, notes)
+        if _later_value(args, "resize") == "stretch":
+            spec["resize"] = "stretch"
+        writer.require_room(listing.total * args.image_size[0] * args.image_size[1] * channels)
+        try:
+            _store(writer, listing, spec, args)
+        except pictures._NeedsRange:  # rare, so only then are the files read once more
+            writer.restart()
+            spec["pixel_range"] = _measure_range(listing.samples, listing.total)
+            _store(writer, listing, spec, args)
+    writer.close(spec, [])
 
 
-def _read(size: list[int], channels: int, classes: int, *sample: Any) -> np.ndarray:
-    _, _, image, label = sample
+def _list(
+    stack: contextlib.ExitStack, writer: Writer, source: hub.Source, args: Namespace, channels: int
+) -> listings.Listing:
+    if tables := _label_files(args):
+        encoding = _later_value(args, "encoding")
+        return listings.from_tables(Path(str(source)), tables, args.label_column, encoding, writer)
+    if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
+        return listings.from_arrays(*found)
+    if hub.is_dataset(source):
+        splits = stack.enter_context(hub.open_splits(source, writer.folder, writer))
+        return listings.from_columns(splits, args.image_column, args.label_column, writer)
+    return listings.from_folders(Path(str(source)), writer, (_scored_spec(args) or {}).get("classes", []))
+
+
+def _label_files(args: Namespace) -> list[Path]:
+    """Each is looked for under --data, then from the working folder."""
+    found = []
+    for name in _later_value(args, "labels") or []:
+        places = [path for path in (Path(args.data, name).expanduser(), Path(name).expanduser()) if path.is_file()]
+        if not places:
+            raise UserError(f"--labels {name}: no such file, here or in {args.data}.")
+        found.append(places[0])
+    return found
+
+
+def _measure_range(samples: Any, total: int) -> list[float] | None:
+    """One range for all images of more than 8 bits, from those that train. A sample is (split, name, file, …)."""
+    found = [
+        (sample[0], result) for sample, result in parallel.map_samples(_extremes, samples(), total, "Measuring", 16)
+    ]
+    found = [(split, result) for split, result in found if isinstance(result, list)]
+    return pictures._common_range([each for split, each in found if split == "train"] or [each for _, each in found])
+
+
+def _extremes(*sample: Any) -> list[float] | None:
+    return pictures._extremes(sample[2])
+
+
+def _store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], args: Namespace) -> None:
+    scoring, problems, cut, unknown = bool(_scored_spec(args)), [], 0.0, set()
+    ids = {name: index for index, name in enumerate(spec["classes"])}
+    by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
+    pixels = {key: value for key, value in spec.items() if key != "classes"}
+    read = functools.partial(_read, pixels, not _first_reading(args), len(listing.classes))
+    chunk = parallel.chunk_for(spec["image_size"])
+    for (split, name, _, label), result in parallel.map_samples(
+        read, listing.samples(), listing.total, "Decoding", chunk
+    ):
+        if isinstance(result, pictures._NeedsRange) and not scoring:
+            raise result
+        if isinstance(result, ValueError):
+            problems.append(f"{name}: {result}")
+        elif by_name[label] is None:
+            unknown.add(listing.classes[label])
+        else:
+            writer.add(split, [name], inputs=result[0][None], targets=np.array([by_name[label]], np.int64))
+            cut += result[1] / listing.total
+    refuse_if_any(problems, f"these images in {args.data} cannot be used. Repair or remove them:")
+    if unknown:
+        raise UserError(f"the model has no class {_some(sorted(unknown))}. It knows: {_some(spec['classes'])}.")
+    if cut > MUCH_CUT:
+        writer.notes.append(
+            f"cropping to the shape of --image-size cuts away {cut:.0%} of the average image. "
+            "If what matters may lie at the edge, train with --resize stretch."
+        )
+
+
+def _read(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
+    """The pixels, and the share of the picture that was cut away."""
+    (_, _, image, label), (width, height), channels = sample, spec["image_size"], spec["channels"]
+    crop = spec.get("resize") != "stretch"
     if label is None or not 0 <= label < classes:
         raise ValueError("its label is missing or is not one of the classes")
     if not isinstance(image, np.ndarray):
-        return read_image(image, size, channels, crop=True)[0]
-    if image.shape == (size[1], size[0], channels):
-        return image
-    picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
-    return np.asarray(ImageOps.fit(picture, (size[0], size[1]))).reshape(size[1], size[0], channels)
-
-
-def _from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Listing:
-    samples = (
-        (split, f"{split} row {row}", image, int(label))
-        for split, (images, labels) in splits.items()
-        for row, (image, label) in enumerate(zip(images, labels))
-    )
-    return samples, sum(len(labels) for _, labels in splits.values()), classes
-
-
-def _from_dataset(splits: dict[str, Any], args: Namespace, notes: list[str]) -> Listing:
-    train = splits["train"]
-    image = hub.image_column(train, args.image_column)
-    named_labels = [name for name, feature in train.features.items() if hasattr(feature, "names")]
-    others = [name for name, feature in train.features.items() if not hub.is_image_column(feature)]
-    usual = ("label", "labels", "fine_label", "class", "category", "target")
-    label = hub.choose_column(train, args.label_column, named_labels or others, usual, "--label-column")
-    if label not in others:
-        raise UserError(f"--label-column {label} holds images, not labels.")
-
-    values: set[Any] = set()
-    for split, rows in list(splits.items()):
-        present = set(rows.unique(label)) - {None} if label in rows.features else set()
-        if split != "train" and present <= {-1}:  # how the Hub marks a test split's hidden labels
-            notes.append(f"the {split} split has no labels, so it is left out.")
-            del splits[split]
-        else:
-            values |= present
-    # Ids come from all splits together, and go by name, so that no split can shift them.
-    classes = train.features[label].names if label in named_labels else [str(value) for value in sorted(values)]
-    ids = {name: index for index, name in enumerate(classes)}
-
-    def id_by_value(feature: Any) -> dict[Any, int | None]:
-        names = getattr(feature, "names", classes)
-        if label not in named_labels:
-            return {value: ids[str(value)] for value in values}
-        return dict(enumerate(range(len(classes)) if names == classes else map(ids.get, names)))
-
-    def samples() -> Iterator[Sample]:
-        for split, rows in splits.items():
-            id_of = id_by_value(rows.features[label])
-            for row, (picture, value) in enumerate(hub.cells(rows, image, label)):
-                yield split, f"{split} row {row}", picture, id_of.get(value)
-
-    return samples(), sum(map(len, splits.values())), classes
-
-
-def _from_folders(root: Path, notes: list[str]) -> Listing:
-    if not root.is_dir():
-        raise UserError(f"{root} is a file. --data takes a folder of [split/]class/image files, or Parquet.")
-    counts: dict[tuple[str, Path], int] = {}
-    for split, split_folder in folders.split_folders(root).items():
-        for folder in folders.subfolders(split_folder):
-            if count := sum(1 for _ in folders.walk(folder, folders.IMAGE_SUFFIXES, above=(root.resolve(),))):
-                counts[split, folder] = count
-        if loose := sum(file.suffix.lower() in folders.IMAGE_SUFFIXES for file in folders.children(split_folder)):
-            notes.append(f"{loose:,} images lie directly in {split_folder}, in no class folder, and are left out.")
-    classes = sorted({folders.clean(folder.name) for _, folder in counts})
-    if untrained := set(classes) - {folders.clean(folder.name) for split, folder in counts if split == "train"}:
-        notes.append(f"these classes have no training images: {', '.join(sorted(untrained))}.")
-    ids = {name: index for index, name in enumerate(classes)}
-    samples = (
-        (split, str(file.relative_to(root)), file, ids[folders.clean(folder.name)])
-        for split, folder in counts
-        for file in folders.walk(folder, folders.IMAGE_SUFFIXES)
-    )
-    return samples, sum(counts.values()), classes
+        pixels, own, _ = pictures.read_image(image, [width, height], channels, crop, spec.get("pixel_range"), strict)
+    elif image.shape == (height, width, channels):
+        return image, 0
+    else:
+        picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
+        own, picture = picture.size, ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
+        pixels = np.asarray(picture).reshape(height, width, channels)
+    ratio = own[0] * height / (own[1] * width)
+    return pixels, crop * (1 - min(ratio, 1 / ratio))

@@ -1,4 +1,4 @@
-"""Mask files to ids, and a data set's ids to its classes."""
+"""Mask files to ids, and ids to labels."""
 
 import re
 from collections import Counter
@@ -22,10 +22,10 @@ LARGEST_ID = 65535
 Colours = dict[int, int]  # 0xRRGGBB to id
 
 
-def read_classes(path: Path) -> tuple[list[str], Colours]:
+def read_classes(path: Path, encoding: str | None = None) -> tuple[list[str], Colours]:
     """One class per line, in id order: `name`, or with a colour `name R G B`, `R G B name` or `name #rrggbb`."""
-    with open_text(path) as file:
-        lines = [folders.clean(line.strip(" \t\r\n\xa0\x1a")) for line in file]
+    with open_text(path, encoding) as file:
+        lines = [folders.clean(line.strip(" \t\r\n\xa0\x1a\ufeff")) for line in file]
     lines = [line for line in lines if line and not line.startswith("# ")]
     names, colours = [], {}
     gap = r"[\s,;:]+"
@@ -44,12 +44,21 @@ def read_classes(path: Path) -> tuple[list[str], Colours]:
     return names, colours
 
 
-def read_ids(file: File, names: list[str], colours: Colours) -> tuple[np.ndarray, bool]:
-    """The upright mask's ids, and whether the file had an EXIF orientation of its own."""
+def read_ids(
+    file: File, names: list[str], colours: Colours, threshold: int | None = None, alpha: bool = False
+) -> tuple[np.ndarray, bool]:
+    """The upright mask's ids, and whether the file had an EXIF orientation of its own.
+
+    With a `threshold` they are 0 and 255. With `alpha` they lie in that channel.
+    """
     with opened(file) as image:
-        if image.format in ("JPEG", "MPO"):
-            raise ValueError("a mask saved as JPEG has lost its ids; save it as PNG")
+        if image.format in ("JPEG", "MPO") and threshold is None:
+            raise ValueError("a mask saved as JPEG has lost its ids; if it is binary, pass --mask-threshold 128")
         turned, mask = orientation(image) != 1, ImageOps.exif_transpose(image)
+        mask = mask.convert("RGBA").getchannel("A") if alpha else mask
+        if threshold is not None:
+            values = np.asarray(mask) if mask.mode[0] in "IF" else np.asarray(mask.convert("RGB")).max(2)
+            return np.where(values >= threshold, VOID, 0).astype(np.uint16), turned
         if mask.mode in ("P", "PA"):
             ids = _palette_ids(mask, len(names), colours)
         elif mask.mode in ("RGB", "RGBA", "CMYK"):
@@ -113,6 +122,7 @@ class Labelling:
     classes: list[str]
     mask_ids: list[int]
     ignored: list[int]
+    indices: list[int] | None = None  # of the classes, where a model has them in another order
 
     @classmethod
     def choose(cls, id_sets: set[frozenset[int]], names: list[str], ignore_index: int | None) -> "Labelling":
@@ -137,11 +147,12 @@ class Labelling:
 
     def labels(self, ids: np.ndarray) -> np.ndarray:
         table = np.full(LARGEST_ID + 1, UNKNOWN, np.int16)
-        table[self.mask_ids], table[self.ignored] = np.arange(len(self.mask_ids)), IGNORE
+        table[self.mask_ids], table[self.ignored] = self.indices or np.arange(len(self.mask_ids)), IGNORE
         labels = table[ids]
         if labels.min() == UNKNOWN:
             stray = ids[labels == UNKNOWN].min()
-            raise ValueError(
-                f"id {stray} is beyond the classes in classes.txt. If it means unlabelled, pass --ignore-index {stray}"
-            )
+            advice = f"If it means unlabelled, pass --ignore-index {stray}"
+            if stray == len(self.classes) and 0 in self.mask_ids:
+                advice = f"If 0 is unlabelled and the list starts at 1, pass --ignore-index 0. {advice} instead"
+            raise ValueError(f"id {stray} is beyond the listed classes. {advice}")
         return labels

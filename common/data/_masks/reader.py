@@ -4,43 +4,54 @@ import contextlib
 import functools
 import zlib
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.data import folders, hub, parallel
-from common.data._images.pictures import File, opened, read_image, upright_size
+from common.data import hub, parallel
+from common.data._images import pictures
+from common.data._images.pictures import File, opened, upright_size
+from common.data._images.reader import _measure_range
+from common.data._masks import classes, layouts
 from common.data._masks import ids as masks
 from common.data.cache import Writer
-from common.errors import UserError, refuse_if_any
+from common.data.splits import _first_reading, _scored_spec
+from common.errors import UserError, _some, refuse_if_any
 from common.metrics import IGNORE
+from common.options import _later_value
+
+FEWEST_PIXELS = 16  # of a class, in all masks together
 
 Sample = tuple[str, str, File, str, File]  # split, the image's name and file, the mask's name and file
 Listing = tuple[Callable[[], Iterator[Sample]], int]
+ReadIds = Callable[[File], tuple[np.ndarray, bool]]
 
 
 def decode(writer: Writer, source: hub.Source, args: Namespace) -> None:
     problems: list[str] = []
-    notes: list[str] = []
-    names, colours = _listed_classes(source)
+    images, mask_pattern = _later_value(args, "images"), _later_value(args, "masks")
+    layout, top = None, source
     with contextlib.ExitStack() as stack:
-        if hub.is_dataset(source):
-            samples, total = _from_dataset(stack.enter_context(hub.open_splits(source, writer.folder)), args, notes)
+        if not images and hub.is_dataset(source):
+            listing = _from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), args, writer)
         else:
-            samples, total = _from_folders(Path(str(source)), problems, notes)
-        size = args.image_size or _default_size(samples(), args.longest_side)
+            root = Path(str(source))
+            layout, top, pairs = layouts.find_pairs(root, images, mask_pattern, writer, problems)
+            listing = lambda: ((split, image, root / image, m, root / m) for split, image, m in pairs), len(pairs)
+        read_ids, labelling, deep = _survey(listing, top, layout, args, writer)
+        spec = _scored_spec(args) or {
+            "classes": labelling.classes,
+            "mask_ids": labelling.mask_ids,
+            "image_size": args.image_size or _default_size(listing[0](), args.longest_side),
+            "channels": 3,
+            **({"pixel_range": _measure_range(*listing)} if deep and not _first_reading(args) else {}),
+        }
+        (samples, total), size = listing, spec["image_size"]
         writer.require_room(total * size[0] * size[1] * 5)
-
-        # What an id means depends on all the masks, so they are read twice.
-        survey = parallel.map_samples(functools.partial(_ids_in, names, colours), samples(), total, "Checking", 8)
-        id_sets = {ids for _, ids in survey if not isinstance(ids, ValueError)}
-        labelling = masks.Labelling.choose(id_sets, names, args.ignore_index)
-        if len(labelling.classes) > masks.MOST_CLASSES:
-            raise UserError(f"{source} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
-
-        read = functools.partial(_read, size, names, colours, labelling)
+        read = functools.partial(_read, size, spec.get("pixel_range"), not _first_reading(args), read_ids, labelling)
         for (split, name, *_), arrays in parallel.map_samples(
             read, samples(), total, "Decoding", parallel.chunk_for(size)
         ):
@@ -49,34 +60,79 @@ def decode(writer: Writer, source: hub.Source, args: Namespace) -> None:
             else:
                 writer.add(split, [name], **arrays)
     refuse_if_any(problems, f"these files in {source} cannot be used:")
-    if len(set().union(*id_sets) & set(labelling.mask_ids)) < 2:
+    if len(spec["classes"]) < 2:
         raise UserError(f"the masks in {source} hold fewer than two classes, leaving out the ids {labelling.ignored}.")
-    writer.close(
-        {"classes": labelling.classes, "mask_ids": labelling.mask_ids, "image_size": size, "channels": 3}, notes
+    writer.close(spec, [])
+
+
+def _survey(
+    listing: Listing, top: hub.Source, layout: layouts.Layout | None, args: Namespace, writer: Writer
+) -> tuple[ReadIds, masks.Labelling, bool]:
+    """What an id means depends on all the masks, so they are read once before they are decoded."""
+    names, colours, by_id = (
+        classes.listed(top, _later_value(args, "encoding")) if isinstance(top, Path) else ([], {}, {})
     )
+    threshold, (samples, total) = _later_value(args, "mask_threshold"), listing
+    for alpha in False, True:
+        read_ids = functools.partial(masks.read_ids, names=names, colours=colours, threshold=threshold, alpha=alpha)
+        surveyed = parallel.map_samples(functools.partial(_look_at, read_ids), samples(), total, "Checking", 8)
+        found = [result for _, result in surveyed if not isinstance(result, ValueError)]
+        id_sets = {frozenset(counts) for counts, _, _ in found}
+        if any(len(ids) > 1 for ids in id_sets) or not any(transparent for _, transparent, _ in found):
+            break  # else the masks are flat but for their alpha channel
+    pixels: Counter[int] = Counter()
+    for counts, _, _ in found:
+        pixels.update(counts)
+    keep_255 = bool(_later_value(args, "keep_255"))
+    labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, args.ignore_index, keep_255)
+    if spec := _scored_spec(args):
+        named = not all(name.isdecimal() for name in labelling.classes) and bool(
+            names or by_id or layout and layout.classes
+        )
+        labelling = classes.of_scored_model(labelling, named, spec["classes"], spec["mask_ids"], args.ignore_index)
+        doubt = doubt if pixels.keys() - {*labelling.mask_ids, masks.VOID} else None
+    if _first_reading(args):
+        labelling = labelling if spec else masks.Labelling.choose(id_sets, names, args.ignore_index)
+        writer.notes += [doubt] if doubt else []
+    elif doubt:
+        raise UserError(f"in {args.data}, {doubt}")
+    if len(labelling.classes) > masks.MOST_CLASSES:
+        raise UserError(f"{args.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
+    if rare := [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]:
+        writer.notes.append(f"the ids {_some(rare)} have only a few pixels each, yet count as classes in the mIoU.")
+    return read_ids, labelling, any(deep for _, _, deep in found)
 
 
-def _listed_classes(source: hub.Source) -> tuple[list[str], masks.Colours]:
-    if isinstance(source, Path):
-        for file in folders.children(source if source.is_dir() else source.parent):
-            if file.name.lower() == "classes.txt":
-                return masks.read_classes(file)
-    return [], {}
-
-
-def _ids_in(names: list[str], colours: masks.Colours, *sample: Any) -> frozenset[int]:
-    return frozenset(np.flatnonzero(np.bincount(masks.read_ids(sample[-1], names, colours)[0].ravel())).tolist())
+def _look_at(read_ids: ReadIds, *sample: Any) -> tuple[dict[int, int], bool, bool]:
+    """The mask's pixels by id, whether it has transparency, and whether the image has more than 8 bits."""
+    counts = np.bincount(read_ids(sample[-1])[0].ravel())
+    with opened(sample[2]) as image, opened(sample[-1]) as mask:
+        return (
+            {int(i): int(counts[i]) for i in counts.nonzero()[0]},
+            mask.has_transparency_data,
+            pictures._is_deep(image),
+        )
 
 
 def _read(
-    size: list[int], names: list[str], colours: masks.Colours, labelling: masks.Labelling, *sample: Any
+    size: list[int],
+    pixel_range: list[float] | None,
+    strict: bool,
+    read_ids: ReadIds,
+    labelling: masks.Labelling,
+    *sample: Any,
 ) -> dict[str, np.ndarray]:
     _, image_name, image_file, mask_name, mask_file = sample
     culprit = image_name
     try:
-        pixels, (width, height), photo_orientation = read_image(image_file, size, 3, crop=False)
+        pixels, (width, height), photo_orientation = pictures.read_image(
+            image_file, size, 3, False, pixel_range, strict
+        )
         culprit = mask_name
-        ids, turned = masks.read_ids(mask_file, names, colours)
+        if strict:
+            with opened(mask_file) as mask:
+                pictures._require_whole(mask)
+        ids, turned = read_ids(mask_file)
         if ids.shape == (width, height) != (height, width) and not turned and photo_orientation > 4:
             ids = masks.turn_like_photo(ids, photo_orientation)  # it was drawn on the photo as stored
         if ids.shape != (height, width):
@@ -105,15 +161,15 @@ def _default_size(samples: Iterator[Sample], longest_side: int) -> list[int]:
     return [longest_side] * 2
 
 
-def _from_dataset(splits: dict[str, Any], args: Namespace, notes: list[str]) -> Listing:
-    train = splits["train"]
+def _from_dataset(splits: dict[str, Any], args: Namespace, writer: Writer) -> Listing:
+    train = splits.get("train", next(iter(splits.values())))
     image = hub.image_column(train, args.image_column)
     others = [name for name, feature in train.features.items() if hub.is_image_column(feature) and name != image]
     usual = ("mask", "label", "annotation", "segmentation", "labels")
     mask = hub.choose_column(train, args.label_column, others, usual, "--mask-column")
     for split, rows in list(splits.items()):
         if split != "train" and (mask not in rows.features or rows.data[mask].null_count == len(rows)):
-            notes.append(f"the {split} split has no masks, so it is left out.")
+            writer.skip(split, f"the {split} split has no masks, so it is left out.")
             del splits[split]
 
     def samples() -> Iterator[Sample]:
@@ -122,28 +178,3 @@ def _from_dataset(splits: dict[str, Any], args: Namespace, notes: list[str]) -> 
                 yield split, f"{split} row {row}", picture, f"the mask of {split} row {row}", ids
 
     return samples, sum(map(len, splits.values()))
-
-
-def _from_folders(root: Path, problems: list[str], notes: list[str]) -> Listing:
-    pairs: list[tuple[str, str, str]] = []
-    for split, folder in folders.split_folders(root).items():
-        inside = {child.name.lower(): child for child in folders.subfolders(folder)}
-        if split == "test" and "images" in inside and "masks" not in inside:
-            notes.append(f"{folder} has no masks, so it is left out.")
-            continue
-        if not {"images", "masks"} <= inside.keys():
-            raise UserError(f"{folder} needs the folders images and masks, with files paired by name.")
-        images, mask_files = (_by_stem(root, inside[kind], problems) for kind in ("images", "masks"))
-        problems += [f"{name}: it has no mask" for stem, name in images.items() if stem not in mask_files]
-        problems += [f"{name}: it has no image" for stem, name in mask_files.items() if stem not in images]
-        pairs += [(split, name, mask_files[stem]) for stem, name in images.items() if stem in mask_files]
-    return lambda: ((split, image, root / image, mask, root / mask) for split, image, mask in pairs), len(pairs)
-
-
-def _by_stem(root: Path, folder: Path, problems: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for file in folders.walk(folder, folders.IMAGE_SUFFIXES):
-        stem, name = folders.clean(str(file.relative_to(folder).with_suffix(""))), str(file.relative_to(root))
-        if found.setdefault(stem, name) != name:
-            problems.append(f"{name}: it has the same stem as {found[stem]}")
-    return found

@@ -1,24 +1,37 @@
-"""Table files as people save them, read as chunks of text cells."""
+"""Table files as people save them, read as text cells: whole to train on, or in chunks to predict."""
 
+import contextlib
 import csv
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TextIO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet
 
+from common.data._tables import numbers
 from common.data.text import open_text
-from common.errors import UserError, refuse_if_any
+from common.errors import UserError, _some, refuse_if_any
 
 CHUNK_ROWS = 20_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 
 csv.field_size_limit(2**24)
+
+
+class _NoColumn(UserError):
+    pass
 
 
 def key(text: str) -> str:
@@ -26,86 +39,224 @@ def key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").split()).casefold()
 
 
-def read_chunks(path: Path, wanted: list[str]) -> Iterator[pd.DataFrame]:
+def _without_zero_fraction(text: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+
+
+def _looks_like_date(text: str) -> bool:
+    return bool(re.match(r"\s*(\d{4}-\d\d-\d\d|\d\d?[/.-]\d\d?[/.-]\d{4})", text))
+
+
+def _is_named(name: str) -> bool:
+    """A nameless column is an exported index."""
+    return bool(name) and not name.startswith(("unnamed:", "__index_level_"))
+
+
+@dataclass
+class _Table:
+    origin: str
+    columns: dict[str, pa.ChunkedArray]  # text, by key
+    lines: np.ndarray
+    delimiter: str | None
+    _plain: dict[tuple[str, str], np.ndarray | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, origin: str) -> "_Table":
+        columns = {name: pa.chunked_array([pa.array(cells, pa.string())]) for name, cells in by_key(frame).items()}
+        return cls(origin, columns, frame.index.to_numpy(), frame.attrs["delimiter"])
+
+    @classmethod
+    def of_arrow(cls, table: pa.Table, origin: str, wanted: list[str]) -> "_Table":
+        _check_header(table.schema.names, origin, wanted)
+        columns = {key(name): _as_text(column) for name, column in zip(table.schema.names, table.columns)}
+        return cls(origin, {n: c for n, c in columns.items() if _is_named(n)}, np.arange(len(table)) + 1, None)
+
+    def frame(self, names: list[str] | None = None, rows: int | None = None) -> pd.DataFrame:
+        frame = pd.DataFrame({name: self.columns[name][:rows].to_pandas() for name in names or self.columns})
+        frame.index, frame.attrs["delimiter"] = self.lines[:rows], self.delimiter
+        return frame
+
+    def plain_numbers(self, name: str, decimal: str) -> np.ndarray | None:
+        """The fast way, for a column with nothing but bare numbers and empty cells."""
+        if (name, decimal) not in self._plain:
+            self._plain[name, decimal], cells = None, self.columns[name]
+            if decimal == ",":  # a point is then a thousands separator, which must fail
+                cells = pc.replace_substring(pc.replace_substring(cells, ".", "x"), ",", ".")
+            for gaps in False, True:
+                with contextlib.suppress(pa.ArrowInvalid):
+                    cells = pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells) if gaps else cells
+                    values = cells.cast(pa.float64()).to_numpy()
+                    self._plain[name, decimal] = None if np.isinf(values).any() else values
+                    break
+        return self._plain[name, decimal]
+
+    def decimal_mark(self, given: str | None) -> str:
+        if given or not self.delimiter:
+            return given or "."
+        # Columns of bare numbers all tell the same story, so a few of them will do.
+        bare = dict.fromkeys(name for name in self.columns if self.plain_numbers(name, ".") is not None)
+        telling = [
+            *itertools.islice(bare, 30),
+            *itertools.islice((name for name in self.columns if name not in bare), 100),
+        ]
+        return numbers.decimal_mark(self.frame(telling, 2000), self.origin, None)
+
+
+def _read_whole(path: Path, wanted: list[str], encoding: str | None) -> _Table:
+    with _as_user_error(path):
+        if path.suffix.lower() == ".parquet":
+            table = _Table.of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path), wanted)
+        else:
+            with open_text(path, encoding) as file:
+                found = _find_header(file, path, wanted)
+                chunks = _read_delimited(file, path, *found)
+                empty = pd.DataFrame()
+                empty.attrs["delimiter"] = None
+                table = _read_clean(file, path, *found) or _Table.of(pd.concat(list(chunks) or [empty]), str(path))
+    if not len(table.lines):
+        raise UserError(f"{path} has a header and no rows.")
+    return table
+
+
+def read_chunks(path: Path, wanted: list[str], encoding: str | None = None) -> Iterator[pd.DataFrame]:
     """The header is the row that has the `wanted` names. Each chunk's index holds line numbers (Parquet: rows
     from 1), and its `attrs` the delimiter."""
-    try:
+    with _as_user_error(path):
         if path.suffix.lower() != ".parquet":
-            yield from _read_delimited(path, wanted)
+            with open_text(path, encoding) as file:
+                yield from _read_delimited(file, path, *_find_header(file, path, wanted))
             return
-        file, done = pyarrow.parquet.ParquetFile(path), 0
-        for batch in file.iter_batches(CHUNK_ROWS):
+        done = 0
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
             yield from_arrow(batch, str(path), wanted, first_row=done + 1)
             done += len(batch)
-    except (OSError, csv.Error, pa.ArrowException) as error:
-        raise UserError(f"cannot read {path} as a table: {error}") from None
+
+
+@contextlib.contextmanager
+def _as_user_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path} as a table: {str(error)[:300]}") from None
 
 
 def from_arrow(table: pa.Table | pa.RecordBatch, origin: str, wanted: list[str], first_row: int = 1) -> pd.DataFrame:
     _check_header(table.schema.names, origin, wanted)
-    columns = {}
-    for name, column in zip(table.schema.names, table.columns):
-        try:
-            columns[name] = column.cast(pa.string()).fill_null("").to_pandas()
-        except pa.ArrowException:  # lists, structs and binary
-            columns[name] = pd.Series(map(str, column.to_pylist()))
+    columns = {name: _as_text(column).to_pandas() for name, column in zip(table.schema.names, table.columns)}
     frame = pd.DataFrame(columns).set_axis(range(first_row, first_row + len(table)))
     frame.attrs["delimiter"] = None
     return frame
 
 
-def _read_delimited(path: Path, wanted: list[str]) -> Iterator[pd.DataFrame]:
-    with open_text(path) as file:
+def _as_text(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    try:
+        return column.cast(pa.string()).fill_null("")
+    except pa.ArrowException:  # lists, structs and binary
+        return pa.chunked_array([list(map(str, column.to_pylist()))], pa.string())
 
-        def rows(delimiter: str) -> Iterator[tuple[int, list[str]]]:
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            for row in reader:
-                if "".join(row).strip().strip("\x1a"):
-                    yield reader.line_num, row
 
-        def fit(cells: list[str]) -> tuple[int, int]:
-            names = {key(cell) for cell in cells} - {""}
-            return len(names & set(map(key, wanted))), len(names)
+def _rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    file.seek(0)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader if "".join(row).strip().strip("\x1a"))
 
-        candidates = [(d, line, row) for d in DELIMITERS for line, row in itertools.islice(rows(d), HEADER_WITHIN_ROWS)]
-        if not candidates:
-            raise UserError(f"{path} is empty.")
-        delimiter, header_line, header = max(candidates, key=lambda candidate: fit(candidate[2]))
-        header = [cell.strip().lstrip("\ufeff") for cell in header]
-        _check_header(header, str(path), wanted)
-        while not header[-1]:
-            header.pop()
 
-        header_keys, width = list(map(key, header)), len(header)
-        body = (
-            (line, row)
-            for line, row in rows(delimiter)
-            # Joined exports repeat the header.
-            if line > header_line and not (key(row[0]) == header_keys[0] and list(map(key, row[:width])) == header_keys)
+def _find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, and the header's line and names: those of the row with the most of the wanted ones."""
+    wanted_keys = set(map(key, wanted))
+
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
+        names = {key(cell) for cell in candidate[2]} - {""}
+        return len(names & wanted_keys), len(names)
+
+    start = list(itertools.islice(file, 1))
+    depth = max(3, min(HEADER_WITHIN_ROWS, 200_000 // (1 + len("".join(start)))))  # wide tables have long lines
+    tops = {delimiter: list(itertools.islice(_rows(file, delimiter), depth)) for delimiter in DELIMITERS + " "}
+    candidates = [(delimiter, line, row) for delimiter, rows in tops.items() for line, row in rows]
+    if not candidates:
+        raise UserError(f"{path} is empty.")
+    best = max((candidate for candidate in candidates if candidate[0] != " "), key=fit)
+    if fit(best)[1] < 2 and (not fit(best)[0] or not wanted):  # spaces also stand inside names, so they come last
+        best = max(candidates, key=fit)
+    delimiter, header_line, header = best
+    header = [cell.strip().lstrip("\ufeff") for cell in header]
+    while len(header) > 1 and not header[-1]:
+        header.pop()
+    if _is_data(header, [row for line, row in tops[delimiter] if line != header_line]):
+        raise UserError(f"{path} has no header: its first rows are data. Add a first line that names the columns.")
+    _check_header(header, str(path), wanted)
+    return delimiter, header_line, header
+
+
+def _is_data(header: list[str], others: list[list[str]]) -> bool:
+    """It has numbers that are no mere count of the columns, and each of its words recurs in its column."""
+    digits = [cell for cell in header if _NUMBER.fullmatch(cell)]
+    if not digits or digits in ([str(n + first) for n in range(len(digits))] for first in (0, 1)) and len(digits) > 1:
+        return False
+    words = [(index, cell) for index, cell in enumerate(header) if not _NUMBER.fullmatch(cell)]
+    return all(any(row[index : index + 1] == [cell] for row in others) for index, cell in words)
+
+
+def _read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> _Table | None:
+    """Many times faster than `_read_delimited`, which takes over unless each line is simply one row."""
+    file.seek(0)
+    body = ("".join(itertools.islice(file, header_line)) and file.read()).rstrip("\r\n").encode()
+    if delimiter == " " or not body or b"\x1a" in body or re.search(re.escape(delimiter.encode()) + b' +"', body):
+        return None
+    names = [str(index) for index in range(len(header))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
+            pyarrow.csv.ParseOptions(delimiter=delimiter),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
-            ragged = [
-                f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
-                for line, row in chunk.items()
-                if len(row) < width or "".join(row[width:]).strip()
-            ]
-            refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns, but:")
-            frame = pd.DataFrame([row[:width] for row in chunk.values()], index=list(chunk), columns=header)
-            frame.attrs["delimiter"] = delimiter
-            yield frame
+    except pa.ArrowInvalid:
+        return None
+    # An empty row, or the header once more, shows in the first column. Only then is every cell looked at.
+    suspect = pc.is_in(
+        pc.utf8_lower(pc.utf8_trim_whitespace(table[0])),
+        pa.array(["", header[0].lower(), "\ufeff" + header[0].lower()]),
+    )
+    suspects = table.filter(suspect).to_pandas().values.tolist() if pc.any(suspect).as_py() else []
+    if len(table) != body.count(b"\n") + 1 or any(
+        not "".join(row).strip() or _repeats(row, header) for row in suspects
+    ):
+        return None
+    columns = {key(name): column for name, column in zip(header, table.columns) if _is_named(key(name))}
+    return _Table(str(path), columns, np.arange(len(table)) + header_line + 1, delimiter)
+
+
+def _repeats(row: list[str], header: list[str]) -> bool:
+    """Joined exports repeat the header."""
+    return all(key(cell) == key(name) for cell, name in zip(row, header)) and len(row) >= len(header)
+
+
+def _read_delimited(
+    file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]
+) -> Iterator[pd.DataFrame]:
+    width = len(header)
+    body = ((line, row) for line, row in _rows(file, delimiter) if line > header_line and not _repeats(row, header))
+    while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
+        ragged = [
+            f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
+            for line, row in chunk.items()
+            if len(row) < width or "".join(row[width:]).strip()
+        ]
+        refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns, but:")
+        frame = pd.DataFrame([row[:width] for row in chunk.values()], index=list(chunk), columns=header)
+        frame.attrs["delimiter"] = delimiter
+        yield frame
 
 
 def _check_header(header: list[str], origin: str, wanted: list[str]) -> None:
     names = Counter(key(name) for name in header if key(name))
     if missing := [name for name in wanted if key(name) not in names]:
-        raise UserError(
-            f"{origin} has no column {', '.join(missing)}. Its columns seem to be: {', '.join(header[:50])}"
-        )
+        raise _NoColumn(f"{origin} has no column {_some(missing)}. Its columns seem to be: {_some(header, 20)}")
     refuse_if_any([name for name, count in names.items() if count > 1], f"{origin} has several columns called:")
 
 
 def by_key(frame: pd.DataFrame) -> pd.DataFrame:
-    """The named columns under their keys. A nameless one is an exported index."""
+    """The named columns under their keys."""
     keyed = frame.set_axis([key(name) for name in frame.columns], axis=1)
-    return keyed.loc[:, [bool(name) and not name.startswith(("unnamed:", "__index_level_")) for name in keyed.columns]]
+    return keyed.loc[:, [_is_named(name) for name in keyed.columns]]

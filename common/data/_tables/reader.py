@@ -1,153 +1,151 @@
-"""A table's columns to model features, scaled by the training rows, the same way in training and prediction."""
+"""A table, or a folder of them, into the cache, scaled by the training rows."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
+from common._system.progress import Progress
 from common.data import folders, hub
-from common.data._tables import cells as tables
-from common.data._tables import numbers
+from common.data._tables import cells, columns
+from common.data._tables.columns import MOST_CATEGORIES, Column, Values, features, typed_columns  # noqa: F401  (released here)
 from common.data.cache import Writer
-from common.data.splits import cut_splits
-from common.errors import UserError, refuse_if_any
+from common.data.splits import _first_reading, _scored_spec, cut_splits
+from common.errors import UserError, _some, refuse_if_any
+from common.options import _later_value
 
-MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
 TOTALS = r"(?:grand |sub)?totals?:?|sum|summe|gesamt"
+MOST_NOTES = 8
 
-Column = dict[str, Any]  # name, and either categories or mean, std and has_missing
-Part = tuple[str, str, pd.DataFrame]  # split, origin, text cells
+Typed = dict[str, Values]  # by column; "" holds each row's number in its file
 
 
 def decode(writer: Writer, source: hub.Source, args: Namespace) -> None:
     if not args.target:
         raise UserError(f"say which column of {source} to predict, with --target COLUMN.")
-    notes: list[str] = []
-    target = tables.key(args.target)
-    parts = _read_parts(source, [args.target, *args.drop, *args.categorical], writer.folder)
-    names = [name for name in parts[0][2].columns if name not in map(tables.key, args.drop) or name == target]
-    decimals = [numbers.decimal_mark(cells, origin, args.decimal) for _, origin, cells in parts]
-    numeric = [
-        name
-        for name in names
-        if name == target
-        or (name not in map(tables.key, args.categorical) and _mostly_numbers(parts[0][2][name], decimals[0]))
+    target, spec, problems, notes = cells.key(args.target), _scored_spec(args), list[str](), list[str]()
+    parts = [
+        (split, columns.Typing(table, table.decimal_mark(args.decimal), _later_value(args, "missing") or [], problems))
+        for split, table in _read_parts(source, args, writer)
     ]
-
-    problems: list[str] = []
-    typed: dict[str, list[pd.DataFrame]] = {}
-    for (split, origin, cells), decimal in zip(parts, decimals):
-        if absent := [name for name in names if name not in cells]:
-            raise UserError(f"{origin} has no column {', '.join(absent)}.")
-        if cells.iloc[-1:, 0].map(tables.key).str.fullmatch(TOTALS).any():
-            problems.append(f"{origin}, line {cells.index[-1]}: a row of totals is not a sample")
-        frame = typed_columns(cells[names], numeric, decimal, origin, problems)
-        if unlabelled := frame[target].isna().sum():
-            notes.append(f"{origin}: {unlabelled:,} rows have no {args.target} and are left out.")
-        if unlabelled < len(frame):
-            typed.setdefault(split, []).append(frame.reset_index(drop=True).dropna(subset=target))
-    refuse_if_any(problems, "fix these cells, or name their column in --drop or --categorical:")
-
-    frames = {split: pd.concat(pieces) for split, pieces in typed.items()}
-    unlimited_evaluation = Namespace(**vars(args) | {"limit_eval": None})
-    train, _ = cut_splits(
-        {split: {"targets": f[target].to_numpy()} for split, f in frames.items()}, unlimited_evaluation
-    )
-    training_rows = frames["train"].iloc[train.rows]
-    columns = [column for name in names if name != target and (column := _fit(training_rows[name], notes))]
-    if not columns:
-        raise UserError(" ".join([f"{source} has no column to predict {args.target} from.", *notes]))
-    scale = _scale(training_rows[target])
-    for split, frame in frames.items():
-        for start in range(0, len(frame), tables.CHUNK_ROWS):
-            rows = frame.iloc[start : start + tables.CHUNK_ROWS]
-            targets = ((rows[target] - scale["mean"]) / scale["std"]).to_numpy(np.float32)
-            writer.add(split, rows.index.tolist(), inputs=features(rows, columns), targets=targets)
-    writer.close(
-        {"columns": columns, "features": features(training_rows[:1], columns).shape[1], "target": scale}, notes
-    )
-
-
-def typed_columns(
-    cells: pd.DataFrame, numeric: list[str], decimal: str, origin: str, problems: list[str]
-) -> pd.DataFrame:
-    """Numbers as floats and categories as keys, with NaN and "" for gaps. Stray words go to `problems`."""
-    columns = {}
-    for name, column in cells.items():
-        missing = numbers.is_missing(column)
-        if name in numeric:
-            columns[name] = numbers.parse(column, decimal)
-            stray = column[np.isnan(columns[name]) & ~missing]
-            unit = "line" if cells.attrs["delimiter"] else "row"
-            problems += [
-                f"{origin}, {unit} {line}, column {name}: '{cell}' is not a number" for line, cell in stray.items()
-            ]
-        else:
-            columns[name] = column.map(tables.key).where(~missing, "")
-    return pd.DataFrame(columns, index=cells.index)
-
-
-def features(frame: pd.DataFrame, columns: list[Column]) -> np.ndarray:
-    """A gap in a number becomes the mean, and is flagged. A category never seen in training is all zeros."""
-    blocks = []
-    for column in columns:
-        values = frame[column["name"]]
-        if "categories" in column:
-            blocks.append(
-                pd.Index(column["categories"]).get_indexer(values)[:, None] == np.arange(len(column["categories"]))
-            )
-        else:
-            blocks.append(((values - column["mean"]) / column["std"]).fillna(0).to_numpy()[:, None])
-            if column["has_missing"]:
-                blocks.append(values.isna().to_numpy()[:, None])
-    return np.hstack(blocks, dtype=np.float32)
-
-
-def _mostly_numbers(cells: pd.Series, decimal: str) -> bool:
-    filled = cells[~numbers.is_missing(cells)]
-    return 2 * numbers.plain_numbers(filled, decimal).notna().sum() >= len(filled)
-
-
-def _scale(values: pd.Series) -> Column:
-    deviation = float(values.std(ddof=0)) if values.nunique() > 1 else 1.0
-    return {"name": values.name, "mean": float(values.mean()), "std": deviation}
-
-
-def _fit(values: pd.Series, notes: list[str]) -> Column | None:
-    if values.dtype.kind == "f":
-        if values.notna().any():
-            return _scale(values) | {"has_missing": bool(values.isna().any())}
-        notes.append(f"the column {values.name} is empty, so it is left out.")
-        return None
-    counts = values[values != ""].value_counts()
-    if len(counts) > max(10, counts.sum() / 2):
-        notes.append(f"the column {values.name} is left out: with {len(counts):,} different texts it looks like an id.")
-        return None
-    if len(counts) > MOST_CATEGORIES:
-        notes.append(
-            f"the column {values.name} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are used."
-        )
-    commonest = sorted(counts.items(), key=lambda entry: (-entry[1], entry[0]))[:MOST_CATEGORIES]
-    return {"name": values.name, "categories": sorted(category for category, _ in commonest)}
-
-
-def _read_parts(source: hub.Source, wanted: list[str], scratch: Path) -> list[Part]:
-    """The training split comes first."""
-    parts = []
-    if isinstance(source, hub.HubDataset):
-        with hub.open_splits(source, scratch) as splits:
-            for split, rows in sorted(splits.items(), key=lambda item: item[0] != "train"):
-                origin = f"{source} ({split})"
-                parts.append((split, origin, tables.by_key(tables.from_arrow(rows.data.table, origin, wanted))))
-        return parts
-    files = list(folders.walk(source, {".csv", ".tsv", ".parquet"} if source.is_dir() else None))
-    for split, paths in folders.files_by_split(source, files).items():
-        for path in paths:
-            if not (chunks := list(tables.read_chunks(path, wanted))):
-                raise UserError(f"{path} has a header and no rows.")
-            parts.append((split, str(path), tables.by_key(pd.concat(chunks))))
     if not parts:
-        raise UserError(f"{source} holds no CSV, TSV or Parquet file.")
-    return parts
+        raise UserError(f"{source} holds no CSV, TSV or Parquet file with the column {args.target}.")
+    kinds = spec["columns"] if spec else _kinds(parts, args, notes)
+    splits = _typed_splits(parts, [*kinds, {"name": target}], writer)
+    refuse_if_any(problems, "fix these cells, or name them in --missing, or their column in --drop or --categorical:")
+    if spec is None:
+        unlimited = Namespace(**vars(args) | {"limit_eval": None})
+        rows = cut_splits({split: {"targets": typed[target]} for split, typed in splits.items()}, unlimited)[0].rows
+        spec = _fit(splits["train"], rows, kinds, target, _first_reading(args), notes)
+        writer.skipped += sorted(parts[0][1].table.columns.keys() - {target, *(c["name"] for c in spec["columns"])})
+        if not spec["columns"]:
+            raise UserError(" ".join([f"{source} has no column to predict {args.target} from.", *notes[:MOST_NOTES]]))
+    for split, typed in splits.items():
+        notes += columns.mostly_unseen(typed, spec["columns"], f"the {split} split")
+        for start in range(0, len(typed[""]), cells.CHUNK_ROWS):
+            chunk = {name: values[start : start + cells.CHUNK_ROWS] for name, values in typed.items()}
+            targets = ((chunk[target] - spec["target"]["mean"]) / spec["target"]["std"]).astype(np.float32)
+            writer.add(split, chunk[""].tolist(), inputs=features(chunk, spec["columns"]), targets=targets)
+    more = [f"and {len(notes) - MOST_NOTES:,} more about single columns: data.json lists those that are used."]
+    writer.close(spec, notes[:MOST_NOTES] + more * (len(notes) > MOST_NOTES))
+
+
+def _kinds(parts: list[tuple[str, columns.Typing]], args: Namespace, notes: list[str]) -> list[Column]:
+    """Whether each column holds numbers, dates or categories, going by the first file."""
+    first, dropped = parts[0][1], {cells.key(name) for name in [*args.drop, args.target]}
+    for split, other in parts[1:]:
+        if split == parts[0][0] and (
+            odd := sorted((other.table.columns.keys() ^ first.table.columns.keys()) - dropped)
+        ):
+            raise UserError(
+                f"{first.table.origin} and {other.table.origin} are different tables: only one has {_some(odd)}. "
+                "Give --data the one to use."
+            )
+    codes, kinds = set(map(cells.key, args.categorical)), list[Column]()
+    for name in (name for name in first.table.columns if name not in dropped):
+        if name not in codes and first.is_numeric(name):
+            kinds.append({"name": name})
+        elif name not in codes and _later_value(args, "dates") and (date_format := first.date_format(name)):
+            kinds.append({"name": name, "date_format": date_format})
+        else:
+            kinds.append({"name": name, "categories": []} | ({} if _first_reading(args) else {"whole_numbers": True}))
+            if name not in codes and cells._looks_like_date(first.table.columns[name][0].as_py()):
+                notes.append(
+                    f"the column {name} seems to hold dates. --recipe table, or --dates, reads them as numbers."
+                )
+    return kinds
+
+
+def _typed_splits(parts: list[tuple[str, columns.Typing]], kinds: list[Column], writer: Writer) -> dict[str, Typed]:
+    """The last of `kinds` is the target."""
+    pieces: dict[str, list[Typed]] = {}
+    progress = Progress(len(parts) * len(kinds), unit="column")
+    for split, typing in parts:
+        table, target, typed = typing.table, kinds[-1]["name"], {}
+        if absent := [kind["name"] for kind in kinds if kind["name"] not in table.columns]:
+            raise UserError(f"{table.origin} has no column {_some(absent)}.")
+        if pd.Series([cells.key(next(iter(table.columns.values()))[-1].as_py())]).str.fullmatch(TOTALS).any():
+            typing.problems.append(f"{table.origin}, line {table.lines[-1]}: a row of totals is not a sample")
+        for kind in kinds:
+            typed[kind["name"]] = typing.read(kind)
+            progress.advance()
+            progress.status("reading")
+        typed[""] = np.arange(len(table.lines))
+        if (unlabelled := np.isnan(typed[target])).any():
+            writer.notes.append(f"{table.origin}: {unlabelled.sum():,} rows have no {target} and are left out.")
+            typed = {name: values[~unlabelled] for name, values in typed.items()}
+        if not unlabelled.all():
+            pieces.setdefault(split, []).append(typed)
+    progress.close()
+    return {split: {name: _joined([each[name] for each in some]) for name in some[0]} for split, some in pieces.items()}
+
+
+def _joined(pieces: list[Values]) -> Values:
+    if len(pieces) == 1:
+        return pieces[0]
+    return union_categoricals(pieces) if isinstance(pieces[0], pd.Categorical) else np.concatenate(pieces)
+
+
+def _fit(
+    train: Typed, rows: np.ndarray, kinds: list[Column], target: str, keep_constant: bool, notes: list[str]
+) -> dict:
+    fitted, suspects = [], [columns.suspect_code(target, train[target])]
+    for kind in kinds:
+        values = train[kind["name"]][rows]
+        if column := columns.fit(kind, values, keep_constant, notes):
+            fitted.append(column | ({"cycles": columns.cycles(values)} if "date_format" in column else {}))
+            suspects += [columns.suspect_code(kind["name"], values)] if len(kind) == 1 else []
+    notes[:0] = filter(None, suspects)
+    return {
+        "columns": fitted,
+        "features": sum(columns.widths(fitted)),
+        "target": columns.scale(target, train[target][rows]),
+    }
+
+
+def _read_parts(source: hub.Source, args: Namespace, writer: Writer) -> Iterator[tuple[str, cells._Table]]:
+    """The training split comes first."""
+    if isinstance(source, hub.HubDataset):
+        with hub.open_splits(source, writer.folder, writer) as splits:
+            for split, rows in sorted(splits.items(), key=lambda item: item[0] != "train"):
+                if split == "train" or cells.key(args.target) in map(cells.key, rows.column_names):
+                    yield split, cells._Table.of_arrow(rows.data.table, f"{source} ({split})", [args.target])
+                else:
+                    writer.skip(split, f"the {split} split has no column {args.target}, so it is left out.")
+        return
+    everything = list(folders.walk(source))
+    files = [file for file in everything if file.suffix.lower() in (".csv", ".tsv", ".parquet") or file == source]
+    writer.skipped += [str(file.relative_to(source)) for file in everything if file not in files]
+    for split, paths in hub._grouped(source, files, writer).items():
+        named = [*args.drop, *args.categorical] if split == "train" and not _scored_spec(args) else []
+        for path in paths:
+            print(f"Reading {path} ({Path(path).stat().st_size / 1e6:,.1f} MB)", flush=True)
+            try:
+                yield split, cells._read_whole(path, [args.target, *named], _later_value(args, "encoding"))
+            except cells._NoColumn:
+                if split == "train":
+                    raise
+                writer.skip(str(path.relative_to(source)), f"{path} has no column {args.target}, so it is left out.")
