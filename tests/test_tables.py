@@ -81,7 +81,7 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, named):
 
 
 def test_the_decimal_flag_settles_a_doubt(tmp_path):
-    content = "a;price\n" + "1;1.234\n" * 5
+    content = "a;price\n" + "".join(f"{n};1.234\n" for n in range(5))
     assert [load(tmp_path, content, f"--decimal {mark}").spec["target"]["mean"] for mark in ".,"] == pytest.approx(
         [1.234, 1234]
     )
@@ -110,3 +110,69 @@ def test_many_categories_do_not_become_many_features(tmp_path):
 @pytest.mark.parametrize("model", ["mlp", "linear"])
 def test_the_generated_target_is_learnable(tmp_path, model):
     assert train("regression", tmp_path, "--lr 0.03 --global-batch-size 256 --model", model)["test"]["r2"] > 0.9
+
+
+def folder(tmp_path, flags="", **files):
+    for name, rows in files.items():
+        (tmp_path / f"{name}.csv").write_text(text([list(map(str, row)) for row in rows]))
+    return load_table(parse("regression", "--target price --data", tmp_path, flags))
+
+
+def test_files_that_are_left_out_are_named(tmp_path):
+    data = folder(tmp_path, train=ROWS, dev=ROWS[:6], test=[row[:2] for row in ROWS], more_rows=ROWS)
+    assert data.summary["splits"] == {"train": 20, "validation": 5}
+    assert sorted(data.summary["skipped"]) == ["more_rows.csv", "test.csv"]
+
+
+def test_different_tables_are_not_joined(tmp_path):
+    message = refusal(lambda: folder(tmp_path, day=ROWS, hour=[["hour", *ROWS[0]], *([1, *row] for row in ROWS[1:])]))
+    assert "day.csv" in message and "hour.csv" in message
+
+
+def test_a_table_without_a_header_is_refused(tmp_path):
+    (path := tmp_path / "table.csv").write_text("".join(f"{5 - n // 4},0.{n}1,{n}.5\n" for n in range(20)))
+    assert "no header" in refusal(load_table, parse("regression", "--target 2 --data", path))
+
+
+def test_codes_match_with_or_without_a_zero_fraction_and_unseen_ones_are_reported(tmp_path, capsys):
+    def rows(spelling):
+        return [["zone", "fixed", "price"], *([spelling.format(n % 3), len(spelling), n] for n in range(12))]
+
+    data = folder(tmp_path, "--categorical zone", train=rows("{}"), val=rows("{}.0"), test=rows("z{}"))
+    assert (data.evaluation[0].arrays["inputs"] == np.eye(3)[np.arange(12) % 3]).all()  # without the constant column
+    assert "test split: 100% of the column zone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M"])
+def test_dates_are_numbers(tmp_path, form):
+    days = pd.date_range("2020-01-01", periods=40).strftime(form)
+    data = load(tmp_path, text([["day", "price"], *([day, str(n)] for n, day in enumerate(days))]), "--recipe table")
+    np.testing.assert_allclose(data.train.arrays["inputs"][:, 0], data.train.arrays["targets"], atol=1e-6)
+
+
+def test_dates_that_could_be_read_two_ways_are_refused(tmp_path):
+    rows = [["day", "price"], *([f"01/{n:02}/2020", str(n)] for n in range(1, 13))]
+    assert "day or the month" in refusal(load, tmp_path, text(rows), "--dates")
+
+
+def test_a_repeated_code_in_the_target_is_named_and_can_be_left_out(tmp_path, capsys):
+    content = text([*ROWS, *([str(n), "née", "-200"] for n in range(5))])
+    load(tmp_path, content)
+    assert "20% of the column price is -200" in capsys.readouterr().err
+    assert load(tmp_path, content, "--missing -200").digest == load(tmp_path, text()).digest
+
+
+def test_spaces_separate_too(tmp_path):
+    rows = [[size, price] for size, _, price in ROWS]
+    assert load(tmp_path, text(rows, "   ")).digest == load(tmp_path, text(rows)).digest
+
+
+def test_another_encoding_is_asked_for(tmp_path):
+    content = text([["площадь", "город", "price"], *([str(n), ["Москва", "Казань"][n % 2], str(n)] for n in range(30))])
+    assert "--encoding" in refusal(load, tmp_path, content.encode("cp1251"))
+    assert load(tmp_path, content.encode("cp1251"), "--encoding cp1251").digest == load(tmp_path, content).digest
+
+
+def test_a_message_about_a_wide_table_fits_a_screen(tmp_path):
+    rows = [[f"gene{n}" for n in range(3000)], *(["1"] * 3000 for _ in range(3))]
+    assert len(refusal(load, tmp_path, text(rows))) < 1000
