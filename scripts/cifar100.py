@@ -111,6 +111,7 @@ def main(args: Namespace) -> None:
     launch.start(accelerator, args)
     weights = pretrained.fetch(args)
     data = load_images(args, channels=3, synthetic_classes=100)
+    balance = data.train.class_weights(len(data.spec["classes"]), args.class_balance).to(accelerator.device)
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)
@@ -124,9 +125,9 @@ def main(args: Namespace) -> None:
         for _epoch in run.epochs(model, optimizer):
             for (images, labels, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
-                    logits = model(preprocess(images, args, keys))
-                    total = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum")
-                    loss = total * share  # this batch's part of the update's mean
+                    logits = model(images)
+                    losses = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="none")
+                    loss = (losses * balance[labels]).sum() * share  # this batch's part of the update's mean
                     accelerator.backward(loss)
                     if args.clip_grad and accelerator.sync_gradients:
                         accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)

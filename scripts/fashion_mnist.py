@@ -70,6 +70,7 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
     data = load_images(args, channels=1, synthetic_classes=10)
+    balance = data.train.class_weights(len(data.spec["classes"]), args.class_balance).to(accelerator.device)
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)
@@ -80,8 +81,8 @@ def main(args: Namespace) -> None:
             for (images, labels, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
                     logits = model(preprocess(images, args, keys))
-                    total = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="sum")
-                    loss = total * share  # this batch's part of the update's mean
+                    losses = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="none")
+                    loss = (losses * balance[labels]).sum() * share  # this batch's part of the update's mean
                     accelerator.backward(loss)
                     if args.clip_grad and accelerator.sync_gradients:
                         accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)

@@ -22,7 +22,8 @@ AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --jitter 0.2 --erase 0.2 --schedule c
 SAVED = "--data synthetic --checkpoint-every-steps 1 --keep-checkpoints 99 --log-every 2 --limit-eval 13"
 # 65 = 2 × 32 + 1: a batch that three processes cannot divide, then one sample for all of them.
 ANY_SIZE = {
-    "fashion_mnist": f"{SAVED} {AUGMENTED} --limit-train 65 --global-batch-size 32 --epochs 3 --lr 0.05",
+    "fashion_mnist": f"{SAVED} {AUGMENTED} --limit-train 65 --global-batch-size 32 --epochs 3 --lr 0.05 "
+    "--class-balance 1",
     "regression": f"{SAVED} --limit-train 65 --global-batch-size 32 --epochs 3 --lr 0.05 --schedule linear",
     "segmentation": f"{SAVED} {AUGMENTED} --limit-train 17 --global-batch-size 8 --epochs 2 --image-size 24",
 }
