@@ -4,9 +4,15 @@ On 32-pixel images half of a ResNet works on 2×2 and 1×1 maps, where most taps
 only meet padding. Only the forward pass changes: parameters and their names stay as they were.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from common import _matmul
+
+_WIDE = 2**17  # input channels × output channels
 
 
 class MatmulConv2d(nn.Conv2d):
@@ -17,15 +23,37 @@ class MatmulConv2d(nn.Conv2d):
         pixels, taps = input.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
         count, height, width, _ = pixels.shape
         down, across = self.stride
+        linear = _matmul.linear if self.training else F.linear  # scores keep torch's own rounding
         if self.kernel_size == (1, 1):
-            return F.linear(pixels[:, ::down, ::across], taps.flatten(1)).permute(0, 3, 1, 2)
+            return linear(pixels[:, ::down, ::across], taps.flatten(1)).permute(0, 3, 1, 2)
+        wide = self.in_channels * self.out_channels >= _WIDE and self.training and _matmul.eager_float32(input)
+        if wide and (height, width, down, across) == (3, 3, 1, 1) and count >= 32:
+            return _winograd(pixels, taps).permute(0, 3, 1, 2)
         if height > 2 or width > 2:
             return super().forward(input)
         # Every output pixel sees the whole map, through its own window of the kernel.
         rows, columns = range(0, height, down), range(0, width, across)
         windows = [taps[:, 1 - y : 1 - y + height, 1 - x : 1 - x + width] for y in rows for x in columns]
-        outputs = F.linear(pixels.flatten(1), torch.cat(windows).flatten(1))
+        outputs = linear(pixels.flatten(1), torch.cat(windows).flatten(1))
         return outputs.view(count, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+
+
+def _winograd(pixels: Tensor, taps: Tensor) -> Tensor:
+    """A 3×3 kernel on a 3×3 map in 25 products instead of 81 (Lavin and Gray, 2016)."""
+    to_points, kernel_to_points, from_points = _winograd_matrices()
+    inputs = (to_points @ pixels.permute(1, 2, 0, 3).reshape(9, -1)).view(25, len(pixels), -1)
+    weights = (kernel_to_points @ taps.permute(1, 2, 0, 3).reshape(9, -1)).view(25, len(taps), -1)
+    products = torch.stack(list(map(_matmul.linear, inputs, weights)))
+    return (from_points @ products.flatten(1)).view(3, 3, len(pixels), -1).permute(2, 0, 1, 3).contiguous()
+
+
+@functools.cache
+def _winograd_matrices() -> list[Tensor]:
+    """Polynomials are evaluated at four points and at infinity. The padding's columns are left out."""
+    powers = torch.tensor([0, 1, -1, 2], dtype=torch.float64)[:, None] ** torch.arange(5)
+    long, short = (torch.cat([powers[:, :terms], torch.eye(terms)[-1:]]) for terms in (5, 3))
+    along_one_side = (each.contiguous() for each in (long.inverse().T[:, 1:4], short, short.T))
+    return [torch.kron(each, each).float() for each in along_one_side]
 
 
 def use_matmul_convolutions(model: nn.Module) -> nn.Module:

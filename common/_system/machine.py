@@ -20,6 +20,18 @@ def available_cores() -> int:
     return min(cores, psutil.cpu_count(logical=False) or cores)
 
 
+def _processor_has(*words: str) -> bool:
+    """Whether Linux lists one of these as the processor's vendor or among its features."""
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and not set(words).isdisjoint(listing.read_text().split())
+
+
+def _bfloat16_hint() -> str | None:
+    if _processor_has("avx512_bf16", "amx_bf16"):
+        return "this processor has bfloat16: accelerate launch --mixed_precision bf16 should speed up convolutions."
+    return None
+
+
 def tune_for_cpu_training() -> None:
     """Call before the process group starts its threads, which inherit the scheduling policy."""
     if sys.platform != "linux":
