@@ -8,6 +8,6 @@ num_machines: 1
 num_processes: 2
 # 0 picks a free port, so that jobs can share the machine.
 main_process_port: 0
-# bf16 works, but is slower than fp32 on most CPUs.
+# bf16 is much faster where the CPU has it natively, and slower elsewhere. scripts/doctor.py says if yours has.
 mixed_precision: "no"
 use_cpu: false

@@ -98,6 +98,8 @@ def main(args: Namespace) -> None:
             faults.append(f"the versions of {name} differ. Install the same one on every machine.")
     if any(gather_object([accelerator.device.type == "cpu" and launch.local_processes() > machine.available_cores()])):
         accelerator.print("A machine has more processes than cores. That works, but fewer would be faster.")
+    if (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no") and (hint := machine._bfloat16_hint()):
+        accelerator.print(f"Hint: {hint}")
     accelerator.end_training()
     refuse_if_any(faults, "this launch has faults:")
     accelerator.print("No faults found.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from common._system.leader import on_main
+from common._system.machine import _bfloat16_hint
 from common._system.progress import Progress, cell, scalars, table
 from common._system.signals import STOPPED_STATUS, StopRequest
 from common.data import Data, Split
@@ -125,6 +126,10 @@ class Run:
         state.capture()  # refuses now what could not be restored later
         self._records.begin()
         self.progress.say(self._summary())
+        kernels = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 3)
+        plain_cpu = (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no")
+        if plain_cpu and kernels > 10**6 and (hint := _bfloat16_hint()):
+            self.progress.say(f"hint    {hint}")
 
     def batches(self, loader: DataLoader) -> Iterator[tuple[Batch, float]]:
         """Yields each batch with the share that turns its summed loss into its part of the update's mean."""
@@ -188,7 +193,9 @@ class Run:
 
     def splits_to_score(self) -> list[Split]:
         """Validation after each epoch and test after the last; test after each if there is no validation."""
-        return self.data.evaluation if self.step == self.last_step else self.data.evaluation[:1]
+        if self.step == self.last_step:
+            return self.data.evaluation
+        return [] if self.epoch % _later_value(self.args, "score_period", 1) else self.data.evaluation[:1]
 
     @contextlib.contextmanager
     def evaluating(self, split: Split, metrics: Metrics) -> Iterator[tuple[Any, Iterator[Batch]]]:
