@@ -1,0 +1,168 @@
+"""Score a run on labelled data, and list the samples from worst to best.
+
+python scripts/score.py runs/pets --data new-photos/ --output scores/
+accelerate launch scripts/score.py runs/streets --data camvid/ --output scores/ --best
+"""
+
+import argparse
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from common import options
+
+
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("run_dir", type=Path, help="a training run's output folder")
+    parser.add_argument("--data", required=True, metavar="SOURCE", help="as for training")
+    parser.add_argument("--output", type=Path, required=True, help="a folder for scores.json, samples.csv, report.png")
+    parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
+    parser.add_argument("--split", choices=["test", "validation", "train"], help="by default the first that is there")
+    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the layers were edited")
+    reading = parser.add_argument_group("as in training, and by default the run's", argument_default=argparse.SUPPRESS)
+    for name in "--images", "--masks", "--image-column", "--label-column", "--target":
+        reading.add_argument(name)
+    for name in "--labels", "--missing":
+        reading.add_argument(name, nargs="+")
+    reading.add_argument("--mask-threshold", type=options.COUNT)
+    reading.add_argument("--ignore-index", type=options.number(int, 0, 65535))
+    reading.add_argument("--decimal", choices=[".", ","], metavar="MARK")
+    reading.add_argument("--encoding", type=options.encoding)
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+
+import contextlib
+import importlib
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from common import launch
+from common._system.files import as_json, write_whole
+from common._system.leader import on_main
+from common._system.progress import scalars, table
+from common.augment import preprocess
+from common.data import Data, Split, load_images, load_segmentation, load_table
+from common.data.splits import cut_splits
+from common.errors import UserError, warn
+from common.metrics import ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
+from common.run import _evaluation as evaluation
+from common.run._report import draw_report
+
+predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
+
+HOW_SAVED = dict.fromkeys(["labels", "images", "masks", "encoding", "decimal"])
+Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
+
+
+def labels(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+    (images, truths, _), names = batch, model.spec["classes"]
+    metrics.add(logits := model.network(preprocess(images, model.args)), truths, images)
+    for logs, truth, guess in zip(logits.double().log_softmax(1).cpu(), truths.tolist(), logits.argmax(1).tolist()):
+        cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{logs[guess].exp():.6f}"}
+        yield (truth == guess, logs[truth].item()), cells | {"loss": f"{abs(logs[truth]):.6f}"}
+
+
+def masks(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+    images, truths, keys = batch
+    metrics.add(logits := model.network(preprocess(images, model.args)), truths, images, split.full_masks(keys))
+    for *sample, key in zip(logits.split(1), truths.split(1), images.split(1), keys.split(1)):
+        alone: Any = SegmentationMetrics(model.spec)
+        alone.add(*sample, split.full_masks(key))
+        scores = {name: f"{alone.scores()[name]:.6f}" for name in ("miou", "pixel_accuracy")}
+        yield (alone.scores()["miou"], scores) if alone.sums["true"].any() else (2, dict.fromkeys(scores, ""))
+
+
+def numbers(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+    (features, truths, _), target = batch, model.spec["target"]
+    metrics.add(guesses := model.network(features).squeeze(1), truths)
+    for truth, guess in (torch.stack([truths, guesses], 1).double() * target["std"] + target["mean"]).tolist():
+        yield -abs(guess - truth), {"truth": f"{truth:.7g}", "prediction": f"{guess:.7g}"}
+
+
+def read(model: Any, flags: dict[str, Any]) -> Data:
+    args = Namespace(**vars(model.args) | flags)
+    if "columns" in model.spec:
+        return load_table(args)
+    if "mask_ids" in model.spec:
+        return load_segmentation(args)
+    return load_images(args, model.spec["channels"], len(model.spec["classes"]))
+
+
+def load(model: Any, given: dict[str, Any]) -> Data:
+    """The run's flags say how its own files were saved. For other files, most are only a last resort."""
+    if not any(getattr(model.args, name, None) for name in HOW_SAVED.keys() - given.keys()):
+        return read(model, given)
+    try:
+        data = read(model, given)
+    except UserError:
+        return read(model, HOW_SAVED | given)
+    if data.digest != model.card.get("data_digest") and not getattr(model.args, "images", None):
+        with contextlib.suppress(UserError):
+            return read(model, HOW_SAVED | given)
+    return data
+
+
+def choose_split(data: Data, model: Any, wanted: str | None) -> Split:
+    splits = {split.name: split for split in data.evaluation}
+    name = wanted or next(name for name in ("test", "validation", "train") if name in splits)
+    if data.digest == model.card.get("data_digest"):  # the run's own data, so its hold-out and limits apply
+        train, scored = cut_splits({name: split.arrays for name, split in splits.items()}, model.args)
+        splits |= {split.name: split for split in scored} | ({"train": train} if wanted else {})
+        if name == "train" and not wanted:
+            warn("the run trained on most of these samples. --split validation scores only those that it held out.")
+    if name not in splits:
+        raise UserError(f"{data.source} has no {name} split. It has: {', '.join(splits)}.")
+    return splits[name]
+
+
+def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, scores: Any, rows: list[Any]) -> None:
+    names = [
+        name.rpartition(" row ")[2] if str(name).startswith(f"{split.name} row ") else name for name in split._names()
+    ]
+    files = not all(str(name).isdecimal() for name in names)
+    lines = [[Path(data.source, names[key]) if files else names[key], *cells.values()] for _, key, cells in rows]
+    predict.write_csv(folder / "samples.csv", [["path" if files else "row", *rows[0][2]], *lines])
+    label = "scored" if len(data.evaluation) == 1 and split.name == "train" else split.name
+    results = {"options": model.card["options"], "data": data.source, label: scores}
+    write_whole(folder / "report.png", draw_report(results, [], {label: metrics}))
+    write_whole(folder / "scores.json", as_json(scores))
+    print(f"{table([{'split': label, **scalars(scores)}])}\nWrote scores.json, samples.csv and report.png to {folder}")
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**launch.settings(Namespace(log_with=None, timeout=600, output_dir=args.output)))
+    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model)
+    launch.start(accelerator, model.args)
+    model.args._origin |= {"spec": model.spec, "reading": model.card.get("reading", 1)}
+    if (args.output / "model.json").exists() or args.output.resolve().is_relative_to(Path(args.data).resolve()):
+        raise UserError(f"{args.output} is a run's folder, or lies in the data. Choose another --output.")
+    data = load(model, {name: value for name, value in vars(args).items() if name in model.args})
+    split = choose_split(data, model, args.split)
+
+    kinds = {"columns": (RegressionMetrics, numbers), "mask_ids": (SegmentationMetrics, masks)}
+    kind, score = next((kinds[key] for key in kinds if key in model.spec), (ClassificationMetrics, labels))
+    metrics, rows = kind(model.spec), []
+    shard = evaluation.Shard(accelerator, split, model.args.batch_size, model.card.get("global_batch_size", 32))
+    with evaluation.as_saved([model.network]):
+        for batch in shard.batches(model.args.seed):
+            scored = zip(score(model, metrics, split, batch), batch[2].tolist())
+            rows += [(badness, key, cells) for (badness, cells), key in scored]
+    scores, rows = evaluation.combined_scores(metrics), sorted(gather_object(rows))
+    if not torch.tensor(scores["loss"]).isfinite():
+        raise UserError(f"the model in {args.run_dir} gives NaN or infinite values. Try --best.")
+    on_main(lambda: write(args.output, model, data, split, metrics, scores, rows))
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main(parse_args(sys.argv[1:]))
