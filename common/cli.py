@@ -1,17 +1,22 @@
-"""List the installed scripts and launch configs, or copy them out to edit."""
+"""List the installed scripts and launch configs, copy them out to edit, or compare runs."""
 
 import argparse
 from importlib.resources import files
 from pathlib import Path
 
+from common._compare import compare
 from common.errors import refuse_if_any
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="ddp-recipes", description=__doc__, allow_abbrev=False)
-    parser.add_argument("action", nargs="?", choices=["list", "copy"], default="list")
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="where to copy to (default: here)")
+    parser.add_argument("action", nargs="?", choices=["list", "copy", "compare"], default="list")
+    parser.add_argument("folders", nargs="*", type=Path, help="where to copy to (default: here), or the runs")
     args = parser.parse_args()
+    if args.action == "compare":
+        return compare(args.folders) if args.folders else parser.error("name the runs' folders: compare runs/*")
+    if len(args.folders) > 1:
+        parser.error(f"{args.action} takes one folder")
     contents = {
         Path(package, file.name): file.read_bytes()
         for package in ("scripts", "accelerate_configs")
@@ -21,7 +26,7 @@ def main() -> None:
     if args.action == "list":
         print(*contents, "\nCopy them out with: ddp-recipes copy [FOLDER]", sep="\n")
         return
-    copies = {args.folder / name: content for name, content in contents.items()}
+    copies = {Path(*args.folders, name): content for name, content in contents.items()}
     edited = [str(path) for path, content in copies.items() if path.is_file() and path.read_bytes() != content]
     refuse_if_any(edited, "nothing was copied, because these files would be overwritten. Choose another folder:")
     for path, content in copies.items():
