@@ -27,6 +27,7 @@ RECIPES: options.Recipes = {
                      global_batch_size=128, epochs=200, checkpoint_period=5),
 }
 # fmt: on
+MODELS = ["resnet50", "resnet34", "resnet18", "compact", "speedrun"]  # any other name is timm's
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
@@ -90,6 +91,10 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
             nn.Flatten(),
             nn.Linear(512, len(spec["classes"])),
         )
+    elif args.model == "speedrun":
+        model = Speedrun(len(spec["classes"]))
+    elif args.model not in MODELS:
+        model = pretrained.timm_model(args.model, len(spec["classes"]), spec["image_size"])
     else:
         from torchvision.models import get_model
 
@@ -109,7 +114,7 @@ def evaluate(run: Run, split: Split) -> None:
 def main(args: Namespace) -> None:
     accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
-    weights = pretrained.fetch(args)
+    weights = pretrained.fetch(args, timm=True)
     data = load_images(args, channels=3, synthetic_classes=100)
     balance = data.train.class_weights(len(data.spec["classes"]), args.class_balance).to(accelerator.device)
 
