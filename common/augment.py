@@ -31,6 +31,20 @@ def move_masks(masks: Tensor, args: Namespace, keys: Tensor) -> Tensor:
     return masks.long()
 
 
+def flip_in_turn(images: Tensor, keys: Tensor, samples: int) -> Tensor:
+    """Mirrors each image in every other epoch, so that it is seen both ways equally often (Keller Jordan, 2024)."""
+    epoch, index = keys // samples, keys % samples
+    return torch.where(((epoch + index) % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
+
+
+def start_small(images: Tensor, progress: float) -> Tensor:
+    """Early steps learn coarse shapes, for which 5/8 and then 3/4 of the size will do."""
+    if progress >= 0.5:
+        return images
+    size = [round(side * (5 / 8 if progress < 0.15 else 3 / 4)) for side in images.shape[2:]]
+    return F.interpolate(images, size, mode="bilinear", antialias=True).contiguous(memory_format=torch.channels_last)
+
+
 @functools.cache  # a copy to a GPU in every step would make the host wait
 def _per_channel(device: torch.device, *values: float) -> Tensor:
     return torch.tensor(values, device=device).view(-1, 1, 1)

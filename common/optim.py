@@ -2,10 +2,15 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from common._matmul import matmul
+
+_Product = Callable[[Tensor, Tensor], Tensor]
 
 
 def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
@@ -20,6 +25,8 @@ def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
         # Left to skip an fp16 overflow itself, it would keep the uninitialised momentum of a skipped first step.
         sgd._step_supports_amp_scaling = False
         return sgd
+    if args.optimizer == "muon-sgd":
+        return _RenormalisingMuon(groups, args.lr, args.momentum, nesterov=args.momentum > 0)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[args.optimizer]
     return kind(groups, args.lr, fused=True)
 
@@ -67,19 +74,39 @@ class Muon(torch.optim.AdamW):
         super().step()
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push the singular values towards 1 with four Newton-Schulz steps."""
+class _RenormalisingMuon(torch.optim.SGD):
+    """Muon as in Keller Jordan's airbench: filters are held at length 1 on average, and SGD trains the rest."""
+
+    KERNEL_RATE, KERNEL_MOMENTUM = 0.13, 0.6  # the first is a share of the group's rate
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for kernel in group["params"]:
+                if kernel.ndim != 4 or kernel.grad is None:
+                    continue
+                momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
+                momentum.lerp_(kernel.grad, 1 - self.KERNEL_MOMENTUM)
+                ahead = kernel.grad.lerp(momentum, self.KERNEL_MOMENTUM).permute(0, 2, 3, 1)  # as it lies in memory
+                direction = orthogonalise(ahead.flatten(1), 3, matmul).reshape(ahead.shape).permute(0, 3, 1, 2)
+                kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).sub_(direction, alpha=group["lr"] * self.KERNEL_RATE)
+                kernel.grad = None  # hides the kernel from SGD
+        super().step()
+
+
+def orthogonalise(matrix: Tensor, steps: int = 4, product: _Product = torch.matmul) -> Tensor:
+    """Push the singular values towards 1 with Newton-Schulz steps."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+        return orthogonalise(matrix.T, steps, product).T
     x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
     # Steps composed on the small Gram matrix cost half as much, but diverge in bfloat16.
-    for steps in [1, 1, 1, 1] if x.dtype == torch.bfloat16 else [4]:
-        x = newton_schulz(x @ x.T, steps) @ x
+    for composed in [1] * steps if x.dtype == torch.bfloat16 else [steps]:
+        x = product(newton_schulz(product(x, x.T), composed, product), x)
     return x.to(matrix.dtype)
 
 
-def newton_schulz(gram: Tensor, steps: int) -> Tensor:
+def newton_schulz(gram: Tensor, steps: int, product: _Product = torch.matmul) -> Tensor:
     """The matrix that takes x through that many steps, given x @ x.T. The coefficients are Keller Jordan's."""
     step = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
     step.diagonal().add_(3.4445)
-    return step if steps == 1 else newton_schulz(step @ gram @ step, steps - 1) @ step
+    return step if steps == 1 else product(newton_schulz(product(product(step, gram), step), steps - 1, product), step)

@@ -1,13 +1,14 @@
 """Classify colour images: CIFAR-100, or your own.
 
 accelerate launch scripts/cifar100.py
-accelerate launch scripts/cifar100.py --recipe fast
+accelerate launch scripts/cifar100.py --recipe speedrun
 accelerate launch scripts/cifar100.py --data photos/ --pretrained timm/resnet18.a1_in1k --image-size 224
 """
 
 import sys
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from common import options
@@ -19,6 +20,9 @@ RECIPES: options.Recipes = {
     "reference": dict(CIFAR, model="resnet50", val_fraction=0.2, optimizer="adam", lr=1e-3, batch_size=100, epochs=5),
     "fast": dict(TUNED, model="compact", optimizer="muon", lr=0.01, weight_decay=0.05, schedule="linear", warmup=0.1,
                  label_smoothing=0.2, shift=0.06, global_batch_size=256, batch_size=128, epochs=5),
+    "speedrun": dict(TUNED, model="speedrun", val_fraction=0.02, optimizer="muon-sgd", lr=1.38, momentum=0.9,
+                     weight_decay=5e-4, schedule="linear", warmup=0.25, label_smoothing=0.25, shift=0.07, flip=False,
+                     flip_in_turn=True, start_small=True, global_batch_size=1024, batch_size=256, epochs=10),
     "finetune": dict(TUNED, pretrained="timm/resnet50.a1_in1k", image_size=[64, 64], optimizer="adamw", lr=2e-3,
                      weight_decay=0.05, schedule="linear", warmup=0.1, label_smoothing=0.1, global_batch_size=128,
                      batch_size=64, epochs=2),
@@ -54,7 +58,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from common import launch, pretrained
-from common.augment import preprocess
+from common.augment import flip_in_turn, preprocess, start_small
 from common.data import Split, load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer
@@ -74,6 +78,37 @@ def convolution(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
         nn.BatchNorm2d(outputs),
         nn.ReLU(inplace=True),
     )
+
+
+class Speedrun(nn.Module):
+    """After Keller Jordan's airbench, and the futurebiohackers and NAVIER-STOKED entries to the CIFAR-100 speedrun."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+
+        def unit(inputs: int, outputs: int, size: int, pool: bool = False) -> nn.Module:
+            layer = nn.Conv2d(inputs, outputs, size, padding=(size - 1) // 2, bias=False)
+            nn.init.dirac_(layer.weight[:inputs])  # begins by passing its input on
+            return nn.Sequential(layer, nn.MaxPool2d(2) if pool else nn.Identity(), nn.BatchNorm2d(outputs), nn.SiLU())
+
+        self.stem = nn.Conv2d(3, 24, 2)
+        self.stem.weight.requires_grad = False
+        self.body = nn.Sequential(
+            *(unit(24, 64, 3, pool=True), Residual(unit(64, 64, 1), unit(64, 64, 1))),
+            *(unit(64, 256, 3, pool=True), Residual(unit(256, 192, 3), unit(192, 256, 1))),
+            *(unit(256, 768, 2, pool=True), Residual(unit(768, 512, 3), unit(512, 768, 3))),
+        )
+        self.head = nn.Linear(768, classes, bias=False)
+
+    def whiten(self, images: Tensor) -> None:
+        """Sets the stem to the principal directions of 2×2 patches, at equal variance, and to their negatives."""
+        variances, directions = torch.linalg.eigh(F.unfold(images, 2).transpose(0, 1).flatten(1).double().cov())
+        filters = (directions * (variances + 5e-4).rsqrt()).T.reshape(12, 3, 2, 2)
+        self.stem.load_state_dict({"weight": torch.cat([filters, -filters]), "bias": torch.zeros(24)})
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.body(F.silu(self.stem(images))).flatten(2)
+        return self.head(features.max(2).values + features.mean(2)) * 0.14
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
@@ -122,6 +157,8 @@ def main(args: Namespace) -> None:
         model = build_model(args, data.spec)
         if weights:
             pretrained.load_into(model, weights)
+        elif isinstance(model, Speedrun):
+            model.whiten(preprocess(data.train.some_inputs(2**22), args))
         if args.sync_batchnorm:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         optimizer = build_optimizer(model, args)
@@ -129,6 +166,9 @@ def main(args: Namespace) -> None:
 
         for _epoch in run.epochs(model, optimizer):
             for (images, labels, keys), share in run.batches(train_loader):
+                images = preprocess(images, args, keys)
+                images = flip_in_turn(images, keys, len(data.train)) if args.flip_in_turn else images
+                images = start_small(images, run.step / run.schedule_steps) if args.start_small else images
                 with accelerator.accumulate(model):
                     logits = model(images)
                     losses = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="none")
