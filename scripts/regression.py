@@ -16,6 +16,8 @@ RECIPES: options.Recipes = {
     "reference": dict(model="mlp", optimizer="sgd", lr=1e-3, batch_size=8, epochs=5),
     "small-table": dict(model="linear", optimizer="adamw", lr=0.03, weight_decay=0.01, schedule="cosine",
                         global_batch_size=32, epochs=100, checkpoint_period=20),
+    "table": dict(model="ensemble", hidden=64, dates=True, optimizer="adamw", lr=0.01, weight_decay=0.5, warmup=0.1,
+                  schedule="linear", global_batch_size=256, epochs=30, score_period=5, checkpoint_period=100),
 }
 # fmt: on
 
@@ -32,9 +34,10 @@ def parse_args(argv: Sequence[str]) -> Namespace:
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
+import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from common import launch
 from common.data import Split, load_table
@@ -43,7 +46,58 @@ from common.optim import build_optimizer
 from common.run import Run
 
 
+class Ensemble(nn.Module):
+    """Networks that share most of their weights, on piecewise-linear embeddings (Gorishniy and others: TabM, 2025)."""
+
+    def __init__(self, features: int, hidden: int, members: int = 8, pieces: int = 48, width: int = 4) -> None:
+        super().__init__()
+        self.starts, self.slopes, self.centres = (nn.Buffer(torch.zeros(features, pieces)) for _ in range(3))
+        self.curves = nn.Parameter(torch.zeros(features, pieces, width))
+        self.lines = nn.Parameter(torch.randn(features, width))
+        # These two are flat, which spares them weight decay.
+        self.gates = nn.Parameter(torch.full([features], 0.1))
+        self.views = nn.Parameter(torch.randn(members * features).repeat_interleave(width))
+        self.layers = nn.ModuleList(nn.Linear(inputs, hidden, bias=False) for inputs in (features * width, hidden))
+        self.biases = nn.Parameter(torch.zeros(2, members, hidden))
+        self.heads = nn.Parameter((2 * torch.rand(members, hidden) - 1) / hidden**0.5)
+        self.offsets = nn.Parameter(torch.zeros(members))
+
+    def place_pieces(self, rows: Tensor, total: int) -> None:
+        """Between the quantiles of `rows`. A small table gets few, and the spare ones have no width."""
+        used = min(self.starts.shape[1], max(2, round(total**0.5 / 3)))
+        levels = (torch.arange(self.starts.shape[1] + 1) / used).clamp(max=1)
+        edges = rows.sort(0).values[(levels * (len(rows) - 1)).round().long()].T
+        self.starts.copy_(edges[:, :-1])
+        self.slopes.copy_(torch.where(edges.diff() > 1e-12, 1 / edges.diff(), 0))
+        self.centres.copy_(self.pieces(rows).mean(0))
+
+    def pieces(self, rows: Tensor) -> Tensor:
+        return ((rows[..., None] - self.starts) * self.slopes).clamp(0, 1) - self.centres
+
+    def penalty(self) -> Tensor:
+        """Closes the gates of columns that tell nothing."""
+        return 20 * self.gates.abs().sum()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Each member's answer in training, and otherwise their mean."""
+        tamed = rows * (1 + (rows / 3) ** 2).rsqrt()  # no outlier lies beyond 3
+        embedded = 0.6 * torch.einsum("nfp,fpw->nfw", self.pieces(rows), self.curves) + tamed[..., None] * self.lines
+        hidden = (10 * self.gates[:, None] * embedded).flatten(1)[:, None] * self.views.view(len(self.heads), -1)
+        for index, layer in enumerate(self.layers):
+            hidden = F.relu(layer(hidden) + self.biases[index])
+        answers = (hidden * self.heads).sum(2) + self.offsets
+        return answers if self.training else answers.mean(1, keepdim=True)
+
+
+def epochs_for(rows: int, features: int, usual: int) -> int:
+    """Enough for 80 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
+    steps = -(-rows // 256)
+    return max(1, 80 // steps, min(usual, 4000 * 40 // max(40, features) // steps))
+
+
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    if args.model == "ensemble":
+        return Ensemble(spec["features"], args.hidden)
     if args.model == "linear":
         return nn.Linear(spec["features"], 1)
     return nn.Sequential(nn.Linear(spec["features"], args.hidden), nn.ReLU(), nn.Linear(args.hidden, 1))
@@ -60,18 +114,26 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
     launch.start(accelerator, args)
     data = load_table(args)
-    if args.recipe == "reference" and data.source != "synthetic" and len(data.train) < 10_000:
-        accelerator.print("The reference recipe is made for 20,000 rows. For this table, try --recipe small-table.")
+    if args.recipe != "table" and data.source != "synthetic":
+        accelerator.print("--recipe table is likely to score better on a table of your own.")
+    if args.recipe == "table" and "epochs" not in args.given:
+        args.epochs = epochs_for(len(data.train), data.spec["features"], args.epochs)
 
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
-        model = build_model(args, data.spec)
+        model = network = build_model(args, data.spec)
+        if isinstance(network, Ensemble):
+            network.place_pieces(data.train.some_inputs(2**18), len(data.train))
         optimizer = build_optimizer(model, args)
         model, optimizer, train_loader = accelerator.prepare(model, optimizer, run.train_loader())
 
         for _epoch in run.epochs(model, optimizer):
             for (features, targets, _), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
-                    loss = F.mse_loss(model(features).squeeze(1), targets, reduction="sum") * share
+                    answers = model(features)
+                    total = F.mse_loss(answers, targets[:, None].expand_as(answers), reduction="sum")
+                    if isinstance(network, Ensemble):  # each row bears its part of the penalty
+                        total = total / answers.shape[1] + network.penalty() * len(targets) / len(data.train)
+                    loss = total * share
                     accelerator.backward(loss)
                     if args.clip_grad and accelerator.sync_gradients:
                         accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
