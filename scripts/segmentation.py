@@ -1,11 +1,11 @@
 """Label every pixel: generated shapes, or your images and masks.
 
 accelerate launch scripts/segmentation.py
-accelerate launch scripts/segmentation.py --recipe fast --data camvid/ --ignore-index 11
+accelerate launch scripts/segmentation.py --recipe accurate --data camvid/ --ignore-index 11
 """
 
 import sys
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +17,9 @@ RECIPES: options.Recipes = {
     "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=3e-3, weight_decay=0.05,
                  schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.25,
                  global_batch_size=16, batch_size=8, epochs=35),
+    "accurate": dict(pretrained="timm/resnet18.a1_in1k", fine=True, longest_side=480, optimizer="adamw", lr=3e-3,
+                     weight_decay=0.05, schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.4, jitter=0.3,
+                     dice=1.0, global_batch_size=16, batch_size=8, epochs=90, score_period=15, checkpoint_period=5),
 }
 # fmt: on
 
@@ -30,6 +33,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
+    parser.flag("--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, later=True)
+    parser.flag("--fine", False, "decode a ResNet up to single pixels", action=BooleanOptionalAction, later=True)
     return parser.resolve(argv)
 
 
@@ -83,38 +88,48 @@ class UNet(nn.Module):
         return self.head(features)
 
 
-class ResNetPyramid(nn.Module):
-    """A ResNet whose four stages are summed from coarse to fine."""
+def unit(inputs: int, outputs: int, size: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
-    def __init__(self, classes: int, resnet: str, width: int = 64) -> None:
+
+class ResNetPyramid(nn.Module):
+    """A ResNet whose four stages are summed from coarse to fine. With `fine`, so is its stem, for thin things."""
+
+    def __init__(self, classes: int, resnet: str, width: int = 64, fine: bool = False) -> None:
         super().__init__()
         from torchvision.models import get_model
 
-        def unit(inputs: int, size: int) -> nn.Module:
-            convolution = nn.Conv2d(inputs, width, size, padding=size // 2, bias=False)
-            return nn.Sequential(convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True))
-
         self.encoder: Any = get_model(resnet)
-        self.lateral = nn.ModuleList(unit(self.encoder.fc.in_features // part, 1) for part in (8, 4, 2, 1))
-        self.merge = nn.ModuleList(unit(width, 3) for _ in range(3))
+        self.lateral = nn.ModuleList(unit(self.encoder.fc.in_features // part, width, 1) for part in (8, 4, 2, 1))
+        self.merge = nn.ModuleList(unit(width, width, 3) for _ in range(3))
         self.head = nn.Conv2d(width, classes, 1)
         del self.encoder.fc
+        self.fine = fine
+        if fine:  # corrects the coarse scores, for each of the four pixels under one of the stem's
+            self.narrow, self.detail = unit(width, 32, 1), unit(64, 32, 1)
+            self.correct = nn.Sequential(unit(32, 32, 3), nn.Conv2d(32, 4 * classes, 1), nn.PixelShuffle(2))
 
     def forward(self, images: Tensor) -> Tensor:
         resnet, levels = self.encoder, []
-        features = resnet.maxpool(resnet.relu(resnet.bn1(resnet.conv1(images))))
+        stem = resnet.relu(resnet.bn1(resnet.conv1(images)))
+        features = resnet.maxpool(stem)
         for stage, lateral in zip([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4], self.lateral):
             features = stage(features)
             levels.append(lateral(features))
         features = levels.pop()
         for merge, level in zip(self.merge, reversed(levels)):
             features = merge(level + resize_like(features, level))
-        return resize_like(self.head(features).contiguous(), images)
+        logits = resize_like(self.head(features).contiguous(), images)
+        if not self.fine:
+            return logits
+        corrections = self.correct(self.detail(stem) + resize_like(self.narrow(features), stem))
+        return logits + corrections[:, :, : images.shape[2], : images.shape[3]]
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     classes = len(spec["classes"])
-    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model)
+    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model, fine=args.fine)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -126,6 +141,16 @@ def class_weights(split: Split, classes: int, power: float) -> Tensor:
         pixels += torch.bincount(mask[mask != IGNORE], minlength=classes).cpu()
     frequency = (pixels / pixels.sum().clamp(min=1)).clamp(min=1e-4)
     return frequency**-power / (frequency ** (1 - power)).sum()
+
+
+def dice_loss(logits: Tensor, masks: Tensor) -> Tensor:
+    """Each image's mean over its own classes, times its labelled pixels, so that it adds up as cross-entropy does."""
+    labelled, labels = (masks != IGNORE).flatten(1).float(), masks.clamp(min=0).flatten(1)
+    chances = logits.flatten(2).softmax(1)
+    hits = chances.gather(1, labels[:, None])[:, 0] * labelled
+    true, both = (torch.zeros_like(chances[..., 0]).scatter_add(1, labels, each) for each in (labelled, hits))
+    misses = (1 - 2 * both / (true + (chances @ labelled[..., None])[..., 0] + 1)) * (true > 0)
+    return misses.sum(1) / (true > 0).sum(1).clamp(min=1) @ labelled.sum(1)
 
 
 def evaluate(run: Run, split: Split) -> None:
@@ -161,7 +186,8 @@ def main(args: Namespace) -> None:
             for (images, masks, keys), share in run.batches(train_loader):
                 with accelerator.accumulate(model):
                     logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
-                    loss = criterion(logits, masks).sum() * (share / args.crop**2)  # `share` is for whole masks
+                    total = criterion(logits, masks).sum() + (args.dice and args.dice * dice_loss(logits, masks))
+                    loss = total * (share / args.crop**2)  # `share` is for whole masks
                     accelerator.backward(loss)
                     if args.clip_grad and accelerator.sync_gradients:
                         accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
