@@ -18,6 +18,9 @@ BITWISE = {
     "fashion_mnist": f"{SHIPPED} {AUGMENTED} --image-size 8 --optimizer adamw",
     "segmentation": f"{SHIPPED} {AUGMENTED} --image-size 8 --class-balance 0.5",
     "regression": f"{SHIPPED} --momentum 0.9",
+    "cifar100-speedrun": f"--recipe speedrun {SHIPPED} --image-size 24 --epochs 1 --class-balance 1",
+    "segmentation-accurate": f"--recipe accurate {SHIPPED} --pretrained none --model resnet18 --image-size 40",
+    "regression-table": f"--recipe table {SHIPPED}",
     "template": "--bitwise --global-batch-size 14 --batch-size 3 --epochs 2 --limit-train 15 --limit-eval 5",
     "own": "--bitwise --global-batch-size 12 --batch-size 5 --per-batch",
 }
@@ -44,7 +47,7 @@ def main(root):
         return here / name
 
     for name, flags in BITWISE.items():
-        script = own_script if name == "own" else name
+        script = own_script if name == "own" else name.split("-")[0]
         train(script, here / f"bitwise-{name}", flags)
         if size == 2 and name in RELAYED:
             train(script, rewound(root / "3" / f"bitwise-{name}", f"relayed-{name}", RELAYED[name]), flags)
