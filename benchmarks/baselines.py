@@ -1,6 +1,6 @@
-"""The reference recipes as a tutorial would write them, in plain DDP or in Lightning. Started by speed.py.
+"""The reference recipes in plain DDP or Lightning, as a tutorial would write them, and in DDP as an expert would.
 
-Both get the decoded arrays in memory, as torchvision's data sets hold them, and one thread per available core.
+Started by speed.py. All get the decoded arrays in memory, and one thread per available core.
 """
 
 import importlib
@@ -56,17 +56,22 @@ def recipe(script: str, spec: dict[str, Any]) -> tuple[Namespace, nn.Module, Los
     return args, model, lambda outputs, targets: F.cross_entropy(outputs, targets, ignore_index=-1)
 
 
-def optimizer_for(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
-    return {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[args.optimizer](model.parameters(), lr=args.lr)
+def optimizer_for(model: nn.Module, args: Namespace, fused: bool | None = None) -> torch.optim.Optimizer:
+    return {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[args.optimizer](model.parameters(), args.lr, fused=fused)
+
+
+def join_group() -> torch.device:
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
 
 
 def plain_ddp(
     args: Namespace, model: nn.Module, loss: Loss, samples: Samples, batch: int, after_step: Callable[[], None]
 ) -> None:
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    device = join_group()
     model = model.to(device)
     if dist.get_world_size() > 1:
         model = DistributedDataParallel(model)
@@ -82,6 +87,34 @@ def plain_ddp(
         optimizer.zero_grad()
         loss(model(inputs.to(device)), targets.to(device)).backward()
         optimizer.step()
+        after_step()
+    dist.destroy_process_group()
+
+
+def tuned_ddp(
+    args: Namespace, model: nn.Module, loss: Loss, samples: Samples, batch: int, after_step: Callable[[], None]
+) -> None:
+    """Channels-last, a fused optimizer, whole batches read from the device, and gradients that lie in the buckets."""
+    device = join_group()
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if dist.get_world_size() > 1:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    optimizer = optimizer_for(model, args, fused=True)
+    inputs, targets = torch.from_numpy(samples.inputs).to(device), samples.targets.to(device)
+    shards = (torch.randperm(len(samples))[dist.get_rank() :: dist.get_world_size()] for _ in itertools.count())
+    batches = (rows for shard in shards for rows in shard.to(device).split(batch) if len(rows) == batch)
+    for rows in itertools.islice(batches, args.max_steps):
+        x, y = (
+            (inputs[rows], targets[rows])
+            if inputs.ndim == 2
+            else (inputs[rows].permute(0, 3, 1, 2) / 255, targets[rows].long())
+        )
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.bfloat16):
+            outputs = model(x)
+        loss(outputs.float(), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
         after_step()
     dist.destroy_process_group()
 
@@ -126,7 +159,9 @@ def main(kind: str, script: str, steps: str, data: str, output: str) -> None:
                 torch.cuda.synchronize()
             times.append(time.perf_counter())
 
-    {"ddp": plain_ddp, "lightning": with_lightning}[kind](args, model, loss, Samples(Path(data)), batch, after_step)
+    args.bfloat16 = kind.endswith("bf16")
+    program = {"ddp": plain_ddp, "tuned": tuned_ddp, "lightning": with_lightning}[kind.split()[0]]
+    program(args, model, loss, Samples(Path(data)), batch, after_step)
     if first:
         rate = (args.max_steps - UNTIMED_STEPS) * batch * processes / (times[1] - times[0])
         Path(output, "results.json").write_text(json.dumps({"train_samples_per_second": rate, "world_size": processes}))

@@ -1,4 +1,4 @@
-"""Samples per second on each reference recipe: ours, plain DDP and Lightning, in turn."""
+"""Samples per second on each reference recipe: ours, plain DDP, tuned DDP and Lightning, in turn."""
 
 import argparse
 import importlib
@@ -17,7 +17,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from watch import ROOT, launcher, watch
 
-from common._system.machine import available_cores
+from common._matmul import linear
+from common._system.machine import _bfloat16_hint, available_cores
 from common._system.progress import table
 from common.data import load_images, load_segmentation, load_table
 
@@ -43,22 +44,15 @@ def measure(
     """Samples per second, seconds to the end of the first step, and the largest process's memory."""
     steps = STEPS[script] * (20 if GPUS and STEPS[script] < 100 else 1)
     with tempfile.TemporaryDirectory() as output:
-        if kind == "ours":
+        if kind.startswith("ours"):
+            launch = [*launch, *["--mixed_precision", "bf16"] * kind.endswith("bf16")]
             config = "single_gpu" if processes == 1 else "multi_gpu" if GPUS else "cpu"
             command = [*launcher(config, processes), *launch, ROOT / "benchmarks/announce.py", script, *flags]
             command += ["--max-steps", steps, "--limit-eval", 2, "--output-dir", output]
         else:
             command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            command += [
-                "--nproc-per-node",
-                processes,
-                ROOT / "benchmarks/baselines.py",
-                kind,
-                script,
-                steps,
-                data,
-                output,
-            ]
+            command += ["--nproc-per-node", processes, ROOT / "benchmarks/baselines.py"]
+            command += [kind, script, steps, data, output]
         first_step, memory = watch(command, lambda text: "first step done" in text)
         results = json.loads(Path(output, "results.json").read_text())
     assert results["world_size"] == processes
@@ -66,16 +60,19 @@ def measure(
 
 
 def matmul_rate() -> float:
-    """The best float32 FLOP/s that all the cores, or all the GPUs, reach on large matrices."""
+    """The best float32 FLOP/s that all the cores, or all the GPUs, reach in any large product or convolution."""
     torch.set_num_threads(available_cores())
     torch.set_float32_matmul_precision("high" if GPUS else "highest")
-    size, times = 8192 if GPUS else 3072, []
-    matrix = torch.rand(size, size, device="cuda" if GPUS else "cpu")
-    for _ in range(6):
+    size, device = (8192, "cuda") if GPUS else (2048, "cpu")
+    matrix, rates = torch.rand(size, size, device=device), []
+    maps = torch.rand(size // 64, 256, 16, 16, device=device).contiguous(memory_format=torch.channels_last)
+    filters = torch.rand(256, 256, 3, 3, device=device).contiguous(memory_format=torch.channels_last)
+    kernels: list[tuple[Any, torch.Tensor, torch.Tensor]] = [(torch.mm, matrix, matrix), (linear, matrix, matrix)]
+    for kernel, inputs, weights in [*kernels, (torch.conv2d, maps, filters)] * 6:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return max(1, GPUS) * 2 * size**3 / min(times)
+        (outputs := kernel(inputs, weights))[0].sum().item()
+        rates.append(2 * outputs.numel() * weights[0].numel() / (time.perf_counter() - started))
+    return max(1, GPUS) * max(rates)
 
 
 def resnet_flops(ours: bool) -> float:
@@ -86,13 +83,14 @@ def resnet_flops(ours: bool) -> float:
 
     model = torchvision.models.resnet50(num_classes=100)
     with FlopCounterMode(display=False) as counter:
-        (use_matmul_convolutions(model) if ours else model)(torch.rand(2, 3, 32, 32)).sum().backward()
+        (use_matmul_convolutions(model) if ours else model).eval()(torch.rand(2, 3, 32, 32)).sum().backward()
     return counter.get_total_flops() / 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", choices=list(STEPS), default=list(STEPS))
+    parser.add_argument("--programs", nargs="+", help="only these, such as ours, tuned or 'ours bf16'")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--processes", type=int, default=GPUS or 2)
     parser.add_argument("--launch", default="", help="launch options for our scripts, such as '--mixed_precision bf16'")
@@ -101,13 +99,17 @@ def main() -> None:
             f"--{script.replace('_', '-')}", default="synthetic", help="its --data, then any data flags"
         )
     args = parser.parse_args()
-    kinds = ["ours", "ddp", *(["lightning"] if importlib.util.find_spec("lightning") else [])]
+    kinds = ["ours", "ddp", "tuned", *(["lightning"] if importlib.util.find_spec("lightning") else [])]
+    kinds += ["ours bf16", "tuned bf16"] if GPUS or _bfloat16_hint() else []
     # The one-process runs show the scaling.
-    entrants = [(kind, args.processes) for kind in kinds] + [("ours", 1)] * (args.processes > 1)
+    everyone = [(kind, args.processes) for kind in kinds] + [("ours", 1)] * (args.processes > 1)
+    if args.programs:
+        everyone = [(kind, args.processes) for kind in dict.fromkeys(["ddp", *args.programs])]
     rows: list[dict[str, Any]] = []
     peak = matmul_rate()
     for script in args.scripts:
         flags = ["--data", *shlex.split(getattr(args, script))]
+        entrants = [each for each in everyone if "bf16" not in each[0] or script in ("cifar100", "segmentation")]
         runs: dict[tuple[str, int], list[tuple[float, ...]]] = {entrant: [] for entrant in entrants}
         with tempfile.TemporaryDirectory() as data:
             export_data(script, flags, Path(data))
@@ -120,15 +122,15 @@ def main() -> None:
         for (kind, processes), measured in runs.items():
             rates = [run[0] for run in measured]
             rate, first_step, memory = map(statistics.median, zip(*measured))
-            digits = 1 if rate < 100 else 0
+            digits, limited = 1 if rate < 100 else 0, script == "cifar100" and "bf16" not in kind
             rows.append({
                 "script": script, "data": Path(flags[1]).name, "program": kind, "processes": processes,
                 "samples/s (range)": f"{rate:,.{digits}f} ({min(rates):,.{digits}f}-{max(rates):,.{digits}f})",
                 "vs DDP": f"{rate / baseline:.2f}", "first step": f"{first_step:.1f} s", "peak MB": round(memory),
-                "of matmul": f"{rate * resnet_flops(kind == 'ours') / peak:.0%}" if script == "cifar100" else None,
+                "of the limit": f"{rate * resnet_flops(kind == 'ours') / peak:.0%}" if limited else None,
             })  # fmt: skip
     device = f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else f"{available_cores()} cores"
-    print(f"\n{table(rows)}\n\n{device}, torch {torch.__version__}, matrix multiplication at {peak / 1e9:,.0f} GFLOP/s")
+    print(f"\n{table(rows)}\n\n{device}, torch {torch.__version__}, best float32 kernel at {peak / 1e9:,.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
