@@ -174,4 +174,7 @@ def test_the_template_is_short_and_loads_no_reader():
     assert len(script_file("template").read_text().splitlines()) < 100
     code = "import sys, common.scripts.template; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
-    assert {name for name in loaded if name.startswith("common.data.")} == {"common.data.splits"}
+    assert {name for name in loaded if name.startswith("common.data.")} == {
+        "common.data.splits",
+        "common.data._hold_out",
+    }
