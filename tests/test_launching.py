@@ -47,7 +47,8 @@ def test_each_script_trains_on_two_processes(name, tmp_path):
     command = launch_command(2, script_file(name), "--data synthetic --output-dir", folder, SMOKE[name])
     output = run(command, tmp_path / "log")
     assert "rank 0 of 2 on cpu" in output and "rank 1 of 2 on cpu" in output
-    assert output.count("global batch") == 1 and "\r" not in output and "Warning" not in output
+    assert output.count("global batch") == 1 and "\r" not in output
+    assert output.count("Warning") == output.count("have no training samples")  # nine samples cannot hold every class
     outcome, weights = results(folder), load_file(folder / "model.safetensors")
     assert (outcome["world_size"], outcome["data"], outcome["test"]["samples"]) == (2, "synthetic", 7)
     assert outcome["train_seconds"] > 0 and outcome["train_samples_per_second"] > 0 and outcome["versions"]["torch"]
