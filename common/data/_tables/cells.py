@@ -201,7 +201,8 @@ def _read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, head
     """Many times faster than `_read_delimited`, which takes over unless each line is simply one row."""
     file.seek(0)
     body = ("".join(itertools.islice(file, header_line)) and file.read()).rstrip("\r\n").encode()
-    if delimiter == " " or not body or b"\x1a" in body or re.search(re.escape(delimiter.encode()) + b' +"', body):
+    spaced_quote = b'"' in body and re.search(re.escape(delimiter.encode()) + b' +"', body)  # `in` is far quicker
+    if delimiter == " " or not body or b"\x1a" in body or spaced_quote:
         return None
     names = [str(index) for index in range(len(header))]
     try:
