@@ -17,9 +17,9 @@ RECIPES: options.Recipes = {
     "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=3e-3, weight_decay=0.05,
                  schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.25,
                  global_batch_size=16, batch_size=8, epochs=35),
-    "accurate": dict(pretrained="timm/resnet18.a1_in1k", fine=True, longest_side=480, optimizer="adamw", lr=3e-3,
+    "accurate": dict(pretrained="timm/resnet18.a1_in1k", fine=True, longest_side=480, optimizer="muon", lr=0.012,
                      weight_decay=0.05, schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.4, jitter=0.3,
-                     dice=1.0, global_batch_size=16, batch_size=8, epochs=90, score_period=15, checkpoint_period=5),
+                     dice=1.0, global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5),
 }
 # fmt: on
 
@@ -34,7 +34,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
     parser.flag("--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, later=True)
-    parser.flag("--fine", False, "decode a ResNet up to single pixels", action=BooleanOptionalAction, later=True)
+    parser.flag("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction, later=True)
     return parser.resolve(argv)
 
 
@@ -94,19 +94,21 @@ def unit(inputs: int, outputs: int, size: int) -> nn.Module:
 
 
 class ResNetPyramid(nn.Module):
-    """A ResNet whose four stages are summed from coarse to fine. With `fine`, so is its stem, for thin things."""
+    """A ResNet whose stages are summed from coarse to fine. With `fine`, its stem takes the place of the last."""
 
     def __init__(self, classes: int, resnet: str, width: int = 64, fine: bool = False) -> None:
         super().__init__()
         from torchvision.models import get_model
 
         self.encoder: Any = get_model(resnet)
-        self.lateral = nn.ModuleList(unit(self.encoder.fc.in_features // part, width, 1) for part in (8, 4, 2, 1))
-        self.merge = nn.ModuleList(unit(width, width, 3) for _ in range(3))
+        parts = (8, 4, 2) if fine else (8, 4, 2, 1)
+        self.lateral = nn.ModuleList(unit(self.encoder.fc.in_features // part, width, 1) for part in parts)
+        self.merge = nn.ModuleList(unit(width, width, 3) for _ in parts[1:])
         self.head = nn.Conv2d(width, classes, 1)
         del self.encoder.fc
         self.fine = fine
         if fine:  # corrects the coarse scores, for each of the four pixels under one of the stem's
+            self.encoder.layer4 = None
             self.narrow, self.detail = unit(width, 32, 1), unit(64, 32, 1)
             self.correct = nn.Sequential(unit(32, 32, 3), nn.Conv2d(32, 4 * classes, 1), nn.PixelShuffle(2))
 
@@ -144,12 +146,13 @@ def class_weights(split: Split, classes: int, power: float) -> Tensor:
 
 
 def dice_loss(logits: Tensor, masks: Tensor) -> Tensor:
-    """Each image's mean over its own classes, times its labelled pixels, so that it adds up as cross-entropy does."""
+    """Each image's own, times its labelled pixels, so that it adds up as cross-entropy does."""
     labelled, labels = (masks != IGNORE).flatten(1).float(), masks.clamp(min=0).flatten(1)
     chances = logits.flatten(2).softmax(1)
     hits = chances.gather(1, labels[:, None])[:, 0] * labelled
     true, both = (torch.zeros_like(chances[..., 0]).scatter_add(1, labels, each) for each in (labelled, hits))
-    misses = (1 - 2 * both / (true + (chances @ labelled[..., None])[..., 0] + 1)) * (true > 0)
+    either = true + (chances @ labelled[..., None])[..., 0]
+    misses = (either - 2 * both) / (either + 0.005 * labels.shape[1])  # a class that is absent costs if predicted
     return misses.sum(1) / (true > 0).sum(1).clamp(min=1) @ labelled.sum(1)
 
 
@@ -176,6 +179,7 @@ def main(args: Namespace) -> None:
     with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
         model = build_model(args, data.spec)
         if weights:
+            weights = {name: value for name, value in weights.items() if not (args.fine and name.startswith("layer4"))}
             pretrained.load_into(model.get_submodule("encoder"), weights)
         if args.sync_batchnorm:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)

@@ -58,15 +58,15 @@ def test_each_image_is_mirrored_in_every_other_epoch():
     assert [augment.start_small(torch.rand(1, 3, 32, 32), done).shape[2] for done in (0, 0.2, 0.5)] == [20, 24, 32]
 
 
-def test_dice_loss_is_a_sum_over_samples_of_their_own_classes():
+def test_dice_loss_is_a_sum_over_samples_and_charges_for_an_absent_class():
     torch.manual_seed(0)
     logits, masks, expected = torch.randn(3, 4, 5, 6), torch.randint(-1, 3, (3, 5, 6)), 0
     masks[1] = -1
     for chances, mask in zip(logits.softmax(1)[::2], masks[::2]):
-        dice = [
-            2 * chances[c][mask == c].sum() / ((mask == c).sum() + chances[c][mask >= 0].sum() + 1) for c in range(3)
-        ]
-        expected += (1 - sum(dice) / 3) * (mask >= 0).sum()
+        for label, chance in enumerate(chances):  # no mask has the last
+            true, predicted = (mask == label).sum(), chance[mask >= 0].sum()
+            misses = (true + predicted - 2 * chance[mask == label].sum()) / (true + predicted + 0.005 * 30)
+            expected += misses / 3 * (mask >= 0).sum()
     torch.testing.assert_close(script("segmentation").dice_loss(logits, masks), expected)
 
 
