@@ -22,7 +22,7 @@ RECIPES: options.Recipes = {
                  label_smoothing=0.2, shift=0.06, global_batch_size=256, batch_size=128, epochs=5),
     "speedrun": dict(TUNED, model="speedrun", val_fraction=0.02, optimizer="muon-sgd", lr=1.38, momentum=0.9,
                      weight_decay=5e-4, schedule="linear", warmup=0.25, label_smoothing=0.25, shift=0.07, flip=False,
-                     flip_in_turn=True, start_small=True, global_batch_size=1024, batch_size=256, epochs=10),
+                     flip_in_turn=True, start_small=True, global_batch_size=1024, batch_size=256, epochs=11),
     "finetune": dict(TUNED, pretrained="timm/resnet50.a1_in1k", image_size=[64, 64], optimizer="adamw", lr=2e-3,
                      weight_decay=0.05, schedule="linear", warmup=0.1, label_smoothing=0.1, global_batch_size=128,
                      batch_size=64, epochs=2),
