@@ -8,6 +8,6 @@ num_machines: 1
 num_processes: 2
 # 0 picks a free port, so that jobs can share the machine.
 main_process_port: 0
-# bf16 is much faster where the CPU has it natively, and slower elsewhere. scripts/doctor.py says if yours has.
+# bf16 is faster on some recent CPUs, and slower on the rest. scripts/doctor.py says if it would help on yours.
 mixed_precision: "no"
 use_cpu: false

@@ -32,6 +32,8 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import load_file
 
+from common._system import machine
+
 SMOKE = {
     "cifar100": "--limit-train 9 --limit-eval 7 --batch-size 4 --epochs 1",
     "fashion_mnist": "--limit-train 640 --limit-eval 7 --epochs 2 --lr 0.1",
@@ -225,3 +227,18 @@ def test_a_wheel_runs_outside_the_checkout_and_copies_out_its_scripts(tmp_path):
     (tmp_path / "mine/scripts/cifar100.py").write_text("edited")
     assert "overwritten" in run(copy, tmp_path / "log", status=1, **outside)
     assert (tmp_path / "mine/scripts/cifar100.py").read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("listing", "suggested"),
+    [
+        ("AuthenticAMD avx512_bf16", True),
+        ("AuthenticAMD avx2", False),
+        ("GenuineIntel avx512_bf16 amx_bf16", True),
+        ("GenuineIntel avx512_bf16", False),
+    ],
+)
+def test_bf16_is_suggested_only_where_it_is_faster(listing, suggested, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(listing)
+    monkeypatch.setattr(machine, "Path", lambda _: tmp_path / "cpuinfo")
+    assert bool(machine._bfloat16_hint()) == suggested

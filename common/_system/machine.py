@@ -27,7 +27,8 @@ def _processor_has(*words: str) -> bool:
 
 
 def _bfloat16_hint() -> str | None:
-    if _processor_has("avx512_bf16", "amx_bf16"):
+    # Without AMX, Intel's bfloat16 instructions train more slowly than float32.
+    if _processor_has("amx_bf16") or (_processor_has("avx512_bf16") and _processor_has("AuthenticAMD")):
         return "this processor has bfloat16: accelerate launch --mixed_precision bf16 should speed up convolutions."
     return None
 
