@@ -1,14 +1,15 @@
-"""Run by test_release.py on the released code: records its interface, its default folders and some small runs."""
+"""Run by test_release.py on a release's code: records its interface, its default folders and some small runs."""
 
 import importlib
 import inspect
 import json
 import pkgutil
+import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from helpers import parse, predict, train
 from made_data import class_folders, mask_folders, noise, save, stripes
 
 SAVED = "--epochs 3 --keep-checkpoints 9 --log-every 1 --schedule cosine --global-batch-size 4 --batch-size 2"
@@ -22,6 +23,11 @@ RUNS = {
     "table": ("regression", f"{SAVED} --target y --drop fixed --data table.csv", "table.csv"),
     "codes": ("regression", f"{SAVED} --target y --categorical code --data table.csv", "table.csv"),
 }
+CUT = f"{SAVED} --bitwise --global-batch-size 5 --limit-train 11 --limit-eval 3"
+SINCE_THE_SECOND = {
+    "bitwise": ("cifar100", f"{CUT} --recipe fast --image-size 8 --data synthetic", None),
+    "template": ("template", f"{CUT} --schedule constant", None),
+}
 COMMANDS = [
     (name, flags)
     for name in ("cifar100", "fashion_mnist", "segmentation", "regression")
@@ -32,6 +38,16 @@ COMMANDS = [
     ("segmentation", "--recipe fast --ignore-index 11"),
     ("regression", "--recipe small-table --data table.csv --target y --drop a b"),
 ]
+LATER_COMMANDS = [
+    ("cifar100", "--recipe speedrun --score-period 2 --best-by max:macro_f1 --workers 2"),
+    ("segmentation", "--recipe accurate --bitwise --clip-grad 1"),
+    ("regression", "--recipe table --missing -200"),
+]
+
+
+def call(name, words):
+    module = importlib.import_module(f"common.scripts.{name}")
+    module.main(module.parse_args(words.split()))
 
 
 def write_data():
@@ -50,21 +66,27 @@ def arguments(function):
 
 
 def interface():
-    """Each module's own public names, with the arguments of its functions, classes and methods."""
+    """Each public module's own public names, with the arguments of its functions, classes and methods."""
     import common
 
+    paths = [each.name for each in pkgutil.walk_packages(common.__path__, "common.") if "._" not in each.name]
+    paths += getattr(sys.modules.get("common._moved"), "MOVED", [])
     found = {}
-    for module in pkgutil.walk_packages(common.__path__, "common."):
-        for name, value in vars(importlib.import_module(module.name)).items():
-            if name.startswith("_") or getattr(value, "__module__", None) != module.name:
+    for path in paths:
+        module = importlib.import_module(path)
+        found |= {
+            f"{path}:{name}": None for name in re.findall(r"(?m)^([A-Z]\w*) =", Path(module.__file__).read_text())
+        }
+        for name, value in vars(module).items():
+            if name.startswith("_") or getattr(value, "__module__", None) != module.__name__:
                 continue
             if inspect.isfunction(value) or (inspect.isclass(value) and "__init__" in vars(value)):
-                found[f"{module.name}:{name}"] = arguments(value)
+                found[f"{path}:{name}"] = arguments(value)
             if inspect.isclass(value):
-                found.setdefault(f"{module.name}:{name}", None)
+                found.setdefault(f"{path}:{name}", None)
                 for member, method in vars(value).items():
                     if not member.startswith("_") and (inspect.isfunction(method) or isinstance(method, property)):
-                        found[f"{module.name}:{name}.{member}"] = arguments(method) if callable(method) else None
+                        found[f"{path}:{name}.{member}"] = arguments(method) if callable(method) else None
     return found
 
 
@@ -72,9 +94,15 @@ if __name__ == "__main__":
     import common
 
     assert Path(common.__file__).is_relative_to(sys.argv[1])
+    first = not Path(sys.argv[1], "common/scripts/template.py").exists()
     write_data()
-    for name, (script, flags, source) in RUNS.items():
-        train(script, Path("runs", name), flags)
-        predict(Path("runs", name), Path(source), Path("predicted", name))
-    folders = [parse(name, flags).output_dir for name, flags in COMMANDS]
+    for name, (script, flags, source) in (RUNS if first else RUNS | SINCE_THE_SECOND).items():
+        with mock.patch("common.report.draw_report", return_value=b""):
+            call(script, f"{flags} --output-dir runs/{name}")
+        if source:
+            call("predict", f"runs/{name} {source} --output predicted/{name}")
+    folders = [
+        (name, flags, importlib.import_module(f"common.scripts.{name}").parse_args(flags.split()).output_dir)
+        for name, flags in (COMMANDS if first else COMMANDS + LATER_COMMANDS)
+    ]
     Path("release.json").write_text(json.dumps({"interface": interface(), "folders": folders}))

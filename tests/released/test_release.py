@@ -1,0 +1,141 @@
+"""What the releases offered still works. Each release itself, taken from git, says what that was."""
+
+import importlib
+import json
+import os
+import pkgutil
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, checkpoint_steps, logged, parse, predict, results, rewind, run, train, weight_gap, words
+from release_job import RUNS, SINCE_THE_SECOND, arguments
+
+FIRST, SECOND = "68a976f", "7c92e79"
+second_only = pytest.mark.parametrize("released", [SECOND], indirect=True)
+every_run = pytest.mark.parametrize("name", RUNS)
+
+
+@pytest.fixture(scope="module", params=[FIRST, SECOND])
+def released(request, tmp_path_factory):
+    if (folder := tmp_path_factory.getbasetemp() / request.param).exists():
+        return folder
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", request.param, "common", "scripts"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the git history")
+    (code := folder / "code").mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+    (code / "scripts").rename(code / "common/scripts")
+    environment = os.environ | {"PYTHONPATH": f"{code}:{ROOT / 'tests'}"}
+    run([sys.executable, ROOT / "tests/released/release_job.py", code], folder / "log", cwd=folder, env=environment)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def beside_the_data(released, monkeypatch):
+    monkeypatch.chdir(released)
+
+
+@pytest.fixture
+def copied(released, monkeypatch):
+    """Imports the release's scripts as a user's copies, which run on today's `common`."""
+    monkeypatch.syspath_prepend(folder := released / "code/common/scripts")
+    yield importlib.import_module
+    for file in folder.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+def contents(path):
+    return path.read_bytes() if path.is_file() else {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def test_every_public_name_takes_its_arguments():
+    interface = json.loads(Path("release.json").read_text())["interface"]
+    assert len(interface) > 200
+    for name, before in interface.items():
+        found = pkgutil.resolve_name(name)
+        if before is not None:
+            old_names = [name for name, *_ in before]
+            now = [each for each in arguments(found) if each[0] in old_names or each[1:] != ["KEYWORD_ONLY", True]]
+            assert [each[:2] for each in now[: len(before)]] == [each[:2] for each in before], name
+            optional = [each[2] for each in before] + [True] * len(now)
+            assert all(has or not needs or "VAR" in kind for (_, kind, has), needs in zip(now, optional)), name
+
+
+def test_default_folders_stay_the_same(copied):
+    folders = json.loads(Path("release.json").read_text())["folders"]
+    assert [parse(name, flags).output_dir for name, flags, _ in folders] == [folder for *_, folder in folders]
+    assert [copied(name).parse_args(words(flags)).output_dir for name, flags, _ in folders] == [f for *_, f in folders]
+
+
+@every_run
+def test_a_stored_run_resumes_to_the_same_end(name, tmp_path):
+    stored, (script, flags, _) = Path("runs", name), RUNS[name]
+    step = checkpoint_steps(stored)[0]
+    assert train(script, rewind(stored, tmp_path / "run", step), flags)["resumed_from_step"] == step
+    assert weight_gap(tmp_path / "run", stored) == 0
+    assert [row["loss"] for row in logged(tmp_path / "run")] == pytest.approx([row["loss"] for row in logged(stored)])
+    # Once more, from a checkpoint in today's format.
+    train(script, rewind(tmp_path / "run", tmp_path / "again", 2 * step), flags)
+    assert weight_gap(tmp_path / "again", stored) == 0 and logged(tmp_path / "again") == logged(tmp_path / "run")
+
+
+@every_run
+def test_a_stored_run_is_finished_and_predicts_the_same(name, tmp_path):
+    script, flags, source = RUNS[name]
+    with pytest.raises(SystemExit, match="^0$"):
+        train(script, folder := shutil.copytree(Path("runs", name), tmp_path / "run"), flags)
+    predict(folder, Path(source), tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(Path("predicted", name))
+
+
+@pytest.mark.parametrize("name", ["photos", "grey", "masks", "table"])
+@pytest.mark.parametrize("age", ["released", "today's"])
+def test_the_scripts_give_the_released_weights(name, age, copied, tmp_path):
+    script, flags, _ = RUNS[name]
+    outcome = train(copied(script) if age == "released" else script, tmp_path, flags)
+    assert outcome["steps"] == results(Path("runs", name))["steps"]
+    assert weight_gap(tmp_path, Path("runs", name)) == 0
+
+
+@second_only
+@pytest.mark.parametrize("name", SINCE_THE_SECOND)
+def test_a_bitwise_run_of_a_copied_script_survives_the_upgrade(name, copied, tmp_path):
+    stored, (script, flags, _) = Path("runs", name), SINCE_THE_SECOND[name]
+    train(copied(script), tmp_path / "fresh", flags)
+    assert train(copied(script), rewind(stored, tmp_path / "resumed", 3), flags)["resumed_from_step"] == 3
+    for folder in tmp_path / "fresh", tmp_path / "resumed":
+        assert contents(folder / "model.safetensors") == contents(stored / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["photos", "masks", "codes"])
+def test_a_copied_predict_script_gives_the_same(name, copied, tmp_path):
+    module = copied("predict")
+    module.main(module.parse_args(words(Path("runs", name), RUNS[name][2], "--output", tmp_path / "out")))
+    assert contents(tmp_path / "out") == contents(Path("predicted", name))
+
+
+@second_only
+@pytest.mark.parametrize(("name", "data"), [("photos", "photos"), ("masks", "masks"), ("codes", "table.csv")])
+def test_a_copied_score_script_gives_the_runs_scores(name, data, copied, tmp_path):
+    module = copied("score")
+    module.main(module.parse_args(words(Path("runs", name), "--data", data, "--split validation --output", tmp_path)))
+    assert json.loads((tmp_path / "scores.json").read_text()) == results(Path("runs", name))["validation"]
+
+
+@second_only
+def test_the_other_copied_tools_run(copied, tmp_path, capsys):
+    commands = {
+        "export": words("runs/table --output", tmp_path / "table.onnx"),
+        "predict": words(
+            "runs/masks masks/images/0.png --longest-side 9 --output", tmp_path, "--overlays", tmp_path / "a"
+        ),
+        "doctor": words("--output-dir", tmp_path),
+    }
+    for name, flags in commands.items():
+        copied(name).main(copied(name).parse_args(flags))
+    assert (tmp_path / "table.onnx").exists() and (tmp_path / "a/0.png").exists()
+    assert "No faults found" in capsys.readouterr().out
