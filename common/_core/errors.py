@@ -1,0 +1,95 @@
+"""How a user's mistake ends the program, and how a machine's processes say a thing once."""
+
+import atexit
+import hashlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+MOST_LISTED = 20
+LONGEST_LINE = 320
+times_said: Counter[str] = Counter()
+warned_of: set[str] = set()  # in this run
+
+
+class UserError(SystemExit):
+    """Exits with status 1 and a message that stands out above the launcher's report, without a traceback."""
+
+    latest: str | None = None  # Python has no hook for an uncaught SystemExit, so a run that goes on clears this
+
+    def __init__(self, message: str) -> None:
+        super().__init__(banner(message))
+        self.message = UserError.latest = message
+        if not first_to_say(message):
+            self.code = 1
+
+
+def banner(message: str) -> str:
+    return f"\n{'=' * 80}\nERROR: {message}\n{'=' * 80}"
+
+
+def refuse_if_any(problems: Sequence[str], heading: str) -> None:
+    if len(problems) > MOST_LISTED:  # say each cause once
+        by_cause: dict[str, list[str]] = {}
+        for culprit, _, cause in (problem.partition(": ") for problem in problems):
+            by_cause.setdefault(cause or culprit, []).append(culprit)
+        problems = [cause if [cause] == names else f"{a_few(names, 3)}: {cause}" for cause, names in by_cause.items()]
+    if problems:
+        more = [f"and {len(problems) - MOST_LISTED:,} more"] if len(problems) > MOST_LISTED else []
+        raise UserError("\n  ".join([heading, *map(shortened, problems[:MOST_LISTED]), *more]))
+
+
+def warn(message: str) -> None:
+    if first_to_say(message):
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def warn_once(message: str, detail: str = "") -> None:
+    if message not in warned_of:
+        warned_of.add(message)
+        warn(message + detail)
+
+
+def shortened(line: str) -> str:
+    half = LONGEST_LINE // 2
+    return line if len(line) <= LONGEST_LINE else f"{line[:half]}…{line[-half:]}"
+
+
+def a_few(names: Sequence[object], most: int = 8) -> str:
+    """A list that fits in a sentence."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(str(name)[:60] for name in names[:most]) + more
+
+
+def first_to_say(message: str) -> bool:
+    times_said[message] += 1
+    return claim(hashlib.sha256(f"{times_said[message]} {message}".encode(errors="replace")).hexdigest())
+
+
+@atexit.register
+def note_refusal() -> None:
+    if UserError.latest:
+        claim("refused")
+
+
+def refused_before_restart() -> bool:
+    folder = launch_folder()
+    return bool(folder and (folder / "refused").exists() and os.environ.get("TORCHELASTIC_RESTART_COUNT") != "0")
+
+
+def claim(name: str) -> bool:
+    """Whether no other process of this launcher has claimed the name before."""
+    try:
+        if folder := launch_folder():
+            (folder / name).touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def launch_folder() -> Path | None:
+    """The launcher's scratch folder, which one machine's processes share, across restarts too."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # FOLDER/attempt_N/RANK/error.json
+    return Path(error_file).parent.parent.parent if error_file else None

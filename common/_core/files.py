@@ -1,0 +1,73 @@
+"""Files that are whole or absent, whenever the process is killed, and locks that die with it."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from .errors import UserError, warn
+
+FORMAT_VERSION = 3  # of checkpoints, model.json and results.json
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a file to fill, which takes the place of `path` once it is on the disk."""
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
+        yield partial
+        partial.chmod(usual_mode)  # safetensors makes its files private
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Mend that, then run the same command again.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing(path) as partial:
+        partial.write_bytes(content)
+
+
+def checksum(file: IO[bytes]) -> int:
+    """Takes an open file, which may be renamed meanwhile, and closes it."""
+    crc32 = 0
+    with file:
+        while piece := file.read(2**20):
+            crc32 = zlib.crc32(piece, crc32)
+    return crc32
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=1) + "\n").encode()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def lock(file: IO[Any], wait: bool) -> bool:
+    """Whether we now hold the lock. The system releases it when the file closes or the process dies."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        warn(f"the file system of {file.name} has no locks, so a second job there would go unnoticed.")
+    return True

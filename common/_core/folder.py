@@ -1,0 +1,174 @@
+"""The run's folder, which only the first process touches: who may use it, and what a run leaves there."""
+
+import contextlib
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import safetensors
+from torch import Tensor
+
+from . import checkpoint
+from .errors import UserError, warn
+from .files import FORMAT_VERSION, as_json, checksum, lock, sync, write_whole, writing
+from .journal import Row
+from .state import fingerprint
+
+LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
+CARD = ("format_version", "options", "reading", "data_digest", "global_batch_size", "sources", "versions", "weights")
+
+
+class Earlier(NamedTuple):
+    """What the folder holds of its run."""
+
+    checkpoint: Path | None
+    progress: Row | None
+    results: Row | None
+
+    @property
+    def record(self) -> Row | None:
+        return self.progress or self.results
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints, self.log = self.path / "checkpoints", self.path / "metrics.jsonl"
+        self.weights, self.best = self.path / "model.safetensors", self.path / "best.safetensors"
+        self.lock_file: IO[str] | None = None
+
+    def claim(self) -> Earlier:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock_file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
+        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+        while not lock(self.lock_file, wait=False):
+            if time.monotonic() > deadline:
+                raise UserError(f"{self.path} is in use by another job. Wait for it, or choose another folder.")
+            time.sleep(0.1)
+        results = self.results()
+        try:
+            folder, progress = checkpoint.newest(self.checkpoints) or (None, None)
+            return Earlier(folder, progress, results)
+        except UserError:
+            if results is None:
+                raise
+            return Earlier(None, None, results)
+
+    def release(self) -> None:
+        if self.lock_file:
+            self.lock_file.close()
+
+    def results(self) -> Row | None:
+        if not (path := self.path / "results.json").exists():
+            return None
+        results = self.read_json(path.name)
+        if not {"format_version", "options", "steps"} <= results.keys():
+            raise UserError(f"{path} is damaged or is not ours. Move it away, or choose another folder.")
+        if results["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {results['format_version']}. Upgrade ddp-recipes to read it.")
+        return results
+
+    def read_json(self, name: str) -> Row:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / name).read_bytes()))
+        return {}
+
+    def history(self, progress: Row) -> list[Row]:
+        """The log as it was when the checkpoint was saved."""
+        if "rows" in progress["journal"]:  # format 1
+            return progress["journal"]["rows"]
+        rows: list[Row] = []
+        with contextlib.suppress(OSError, ValueError), self.log.open("rb") as file:
+            for line in itertools.islice(file, progress["logged_rows"]):
+                rows.append(json.loads(line))
+        if lost := progress["logged_rows"] - len(rows):
+            warn(f"{self.log} has lost {lost:,} of its rows. The weights are not affected.")
+        return rows
+
+    def begin(self, history: list[Row]) -> None:
+        """Takes the log back to where the checkpoint was saved. A finished result stays until there is a new one."""
+        for left_by_a_kill in self.path.glob(".partial-*"):
+            left_by_a_kill.unlink()
+        write_whole(self.log, "".join(json.dumps(row) + "\n" for row in history).encode())
+
+    def record_start(self, start: Row, sources: dict[str, bytes]) -> None:
+        """Adds to run.json, and keeps every version of the code."""
+        for name, content in sources.items():
+            copy = self.path / "source" / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if copy.exists() and copy.read_bytes() != content:
+                copy = copy.with_stem(f"{copy.stem}-{start['sources'][name]}")
+            write_whole(copy, content)
+        write_whole(self.path / "run.json", as_json({"starts": [*self.starts(), start]}))
+
+    def starts(self) -> list[Row]:
+        return self.read_json("run.json").get("starts", [])
+
+    def append(self, rows: list[Row]) -> None:
+        try:
+            with self.log.open("a") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+        except OSError as error:
+            raise UserError(
+                f"cannot write {self.log}: {error.strerror}. Make room, then run the command again."
+            ) from None
+
+    def save(self, weights: dict[str, Tensor], rest: Row, progress: Row, keep: int) -> None:
+        self.log.touch()
+        sync(self.log)  # the checkpoint relies on its rows
+        checkpoint.save(self.checkpoints, weights, rest, progress, keep)
+
+    def save_best(self, weights: dict[str, Tensor], step: int, merit: float, first: bool) -> None:
+        """The file carries its own score, so it and the score cannot part in a kill."""
+        if first or merit > float(self.about_best().get("merit", "-inf")):
+            about = {
+                "step": str(step),
+                "merit": repr(merit),
+                "fingerprint": str(sum(map(fingerprint, weights.values()))),
+            }
+            with writing(self.best) as file:
+                checkpoint.save_weights(weights, file, about)
+
+    def about_best(self) -> dict[str, str]:
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(self.best, "pt") as best:
+            return best.metadata() or {}
+        return {}
+
+    def best_step(self, recorded: int | None) -> int | None:
+        if "step" in (about := self.about_best()):
+            return int(about["step"])
+        if recorded is not None:
+            warn(f"{self.best} (step {recorded}) is lost. Only better weights will take its place.")
+        return recorded
+
+    def has_own_weights(self, record: Row) -> bool:
+        """Whether model.safetensors is the file that the run wrote. Before format 3, only whether it can be read."""
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(self.weights, "pt"):
+            return "weights" not in record or checksum(self.weights.open("rb")) == record["weights"]["crc32"]
+        return False
+
+    def describe(self, record: Row, card: Row, files: Row) -> None:
+        """What prediction needs beside the weights."""
+        write_whole(self.path / "model.json", as_json({name: record[name] for name in CARD if name in record} | card))
+        for name, content in files.items():
+            if content:
+                write_whole(self.path / name, as_json(content))
+
+    def write_results(self, weights: dict[str, Tensor], results: Row, card: Row, files: Row) -> None:
+        """results.json says that the files beside it are complete, and are what it reports on."""
+        earlier = self.read_json("results.json").get("weights", {}).get("crc32")
+        with writing(self.weights) as file:
+            checkpoint.save_weights(weights, file)
+            results["weights"] = {"step": results["steps"], "crc32": (new := checksum(file.open("rb")))}
+            if self.weights.exists() and (found := checksum(self.weights.open("rb"))) not in (earlier, new):
+                copy = self.weights.rename(self.path / f"replaced-{found:08x}.safetensors")
+                warn(f"{self.weights} was not known to be the file that this run wrote, so it is kept as {copy}.")
+            if new != earlier:
+                (self.path / "results.json").unlink(missing_ok=True)
+        self.describe(results, card, files)
+        write_whole(self.path / "results.json", as_json(results))

@@ -1,0 +1,72 @@
+"""What a process asks of its operating system: cores, memory, scheduling and a network interface."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+PARENT_PID = os.getppid()  # read before the slow imports, so that a launcher that dies during them is noticed too
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, where there is one
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return min(cores, psutil.cpu_count(logical=False) or cores)
+
+
+def processor_has(*words: str) -> bool:
+    """Whether Linux lists one of these as the processor's vendor or among its features."""
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and not set(words).isdisjoint(listing.read_text().split())
+
+
+def bfloat16_hint() -> str | None:
+    # Without AMX, Intel's bfloat16 instructions train more slowly than float32.
+    if processor_has("amx_bf16") or (processor_has("avx512_bf16") and processor_has("AuthenticAMD")):
+        return "this processor has bfloat16: accelerate launch --mixed_precision bf16 should speed up convolutions."
+    return None
+
+
+def tune_for_cpu_training() -> None:
+    """Call before the process group starts its threads, which inherit the scheduling policy."""
+    if sys.platform != "linux":
+        return
+    # A waking gloo thread preempts the one that holds its lock, then spins for a whole time slice.
+    # Batch scheduling has no preemption on waking.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed memory, or every step page-faults its activations in again. The largest blocks are given back.
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)
+
+
+def interface_towards(host: str) -> str | None:
+    """The network interface through which this machine reaches `host`."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 9))  # only looks up the route; nothing is sent
+            address = probe.getsockname()[0]
+    except OSError:
+        return None
+    up = {name for name, status in psutil.net_if_stats().items() if status.isup}
+    interfaces = {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in up
+    }
+    if address.startswith("127.") and not host.startswith(("127.", "localhost")):
+        # Debian maps a machine's own name to loopback, which its peers cannot reach.
+        address = next((other for other in interfaces if not other.startswith("127.")), address)
+    return interfaces.get(address)

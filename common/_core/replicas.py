@@ -1,0 +1,110 @@
+"""DDP reduces the gradients. A `Replica` sees to it that it does so for any backward pass, with no added collective.
+
+DDP waits for a gradient for each of its parameters. Its own search for unused ones costs an all-reduce in every step,
+and breaks reentrant checkpointing. So here whatever a backward pass missed is given a zero gradient afterwards.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .console import muted_stderr
+from .errors import UserError
+
+LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective of its own
+
+
+class Replica:
+    def __init__(self, ddp: DistributedDataParallel, allows_unused: bool) -> None:
+        self.ddp, self.allows_unused = ddp, allows_unused
+        self.parameters = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        self.sparse = sparse_parameters([ddp])
+        self.self_reliant = ddp.find_unused_parameters or ddp.static_graph
+        self.reached: set[int] = set()  # by the latest backward pass
+        for parameter in self.parameters:
+            parameter.register_post_accumulate_grad_hook(lambda each: self.reached.add(id(each)))
+        self.all_used = torch.ones(len(self.parameters), device=self.parameters[0].device)
+        self.used = self.all_used  # which parameters have a gradient: here, and after the reduction in any process
+        self.hooked = False
+        self.take_statistics: Callable[[], Tensor | None] = lambda: None
+        self.statistics: Tensor | None = None  # summed, if they have come along
+
+    def connect(self, with_statistics: bool) -> None:
+        if self.allows_unused or with_statistics:
+            with contextlib.suppress(RuntimeError):  # the script has a hook of its own
+                self.ddp.register_comm_hook(None, self.reduce_bucket)
+                self.hooked = True
+        if not self.ddp.static_graph:
+            # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.
+            # With that over, a resumed run rounds as an unbroken one does.
+            with muted_stderr():  # C++ prints a one-off advice against find_unused_parameters
+                self.give_zeros(self.parameters, arm=True)
+            self.ddp.zero_grad()
+            self.ddp.reducer._rebuild_buckets()  # private: otherwise only a forward pass through the wrapper does it
+
+    def expect_backward(self, reduce: bool) -> None:
+        self.reached.clear()
+        self.used, self.statistics = self.all_used, None
+        if reduce and not self.self_reliant:  # also if the forward pass went round the wrapper, or is used twice
+            self.ddp.reducer.prepare_for_backward([])
+
+    def complete(self) -> None:
+        """Lets the reduction finish. A parameter that no process has used keeps None for a gradient."""
+        if self.self_reliant or len(self.reached) in (0, len(self.parameters)):
+            return
+        missed = [each for each in self.parameters if id(each) not in self.reached]
+        has_gradient = [each.grad is not None for each in self.parameters]
+        shared = self.allows_unused and self.hooked
+        if not shared and any(each.requires_grad and each.grad is None for each in missed):
+            raise UserError("the model left a parameter unused. Set find_unused_parameters=True, or freeze it.")
+        self.used = torch.tensor(has_gradient).to(self.all_used)
+        self.give_zeros(missed)
+        for parameter, users in zip(self.parameters, self.used.tolist()):
+            if not users:
+                parameter.grad = None
+
+    def give_zeros(self, parameters: list[nn.Parameter], arm: bool = False) -> None:
+        frozen = [each for each in parameters if not each.requires_grad]
+        for each in frozen:
+            each.requires_grad_(True)
+        with torch.enable_grad():
+            first_row = self.all_used.new_zeros(1, dtype=torch.long)
+            terms = (F.embedding(first_row, each, sparse=True) if each in self.sparse else each for each in parameters)
+            zero: Tensor = 0 * sum(term.sum() for term in terms)  # type: ignore[assignment]
+            if arm:
+                self.ddp.reducer.prepare_for_backward([zero])
+            zero.backward()
+        for each in frozen:
+            each.requires_grad_(False)
+
+    def reduce_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """DDP's own mean. The last bucket takes along BatchNorm's statistics, and which parameters were used."""
+        gradients = bucket.buffer().div_(dist.get_world_size())
+        if not bucket.is_last():
+            return dist.all_reduce(gradients, async_op=True).get_future().then(lambda sent: sent.value()[0])
+        statistics = self.take_statistics()
+        riders = ([] if statistics is None else [statistics]) + ([self.used] if self.allows_unused else [])
+        apart = gradients.is_sparse or (self.allows_unused and len(gradients) > LARGE_BUCKET)
+        if apart or not riders:
+            dist.all_reduce(gradients)
+        if riders:
+            parts = riders if apart else [gradients, *riders]
+            dist.all_reduce(sent := torch.cat(parts))
+            sums = list(sent.split([len(part) for part in parts]))
+            if not apart:
+                gradients.copy_(sums.pop(0))
+            self.statistics = None if statistics is None else sums[0]
+            self.used = sums[-1] if self.allows_unused else self.used
+        done = torch.futures.Future[Tensor](devices=[gradients.device] if gradients.is_cuda else None)
+        done.set_result(gradients)
+        return done
+
+
+def sparse_parameters(models: Iterable[nn.Module]) -> set[Tensor]:
+    tables = (layer for model in models for layer in model.modules())
+    return {each.weight for each in tables if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
