@@ -1,19 +1,21 @@
-"""Splits of samples, from a torch `Dataset` or from one of the readers."""
+"""Splits of samples, from one of the readers, and the readers' pieces that prediction needs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from common.data.splits import Data, Split
 
 if TYPE_CHECKING:
-    from common.data.loading import load_images, load_segmentation, load_table
+    from common.data._new_input import image_files, image_reader, own_size, read_images, read_rows
+    from common.data.loading import as_the_run_cut, load_for_model, load_images, load_segmentation, load_table
 
-__all__ = ["Data", "Split", "load_images", "load_segmentation", "load_table"]
+_LOADING = ["as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
+__all__ = ["Data", "Split", "as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
+__all__ += ["image_files", "image_reader", "own_size", "read_images", "read_rows"]
 
 
 def __getattr__(name: str) -> Any:
     """A script with a `Dataset` of its own loads no reader."""
     if name not in __all__:
         raise AttributeError(name)
-    from common.data import loading
-
-    return getattr(loading, name)
+    return getattr(importlib.import_module(f"common.data.{'loading' if name in _LOADING else '_new_input'}"), name)

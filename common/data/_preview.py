@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from common import _panels
-from common._system.drawing import as_png
+from common._core.report import as_png
 from common.augment import move_masks, preprocess
 from common.data.splits import Data
 
@@ -14,15 +14,17 @@ SAMPLES = 12
 
 
 def draw(data: Data, args: Namespace) -> bytes:
-    return as_png(lambda figure: _table(figure, data) if "columns" in data.spec else _images(figure, data, args), 14, 8)
+    return as_png(
+        lambda figure: draw_table(figure, data) if data.task == "regression" else draw_images(figure, data, args), 14, 8
+    )
 
 
-def _images(figure: Figure, data: Data, args: Namespace) -> None:
-    masked, names, targets = "mask_ids" in data.spec, data.spec["classes"], data.train.arrays["targets"]
+def draw_images(figure: Figure, data: Data, args: Namespace) -> None:
+    masked, names, targets = data.task == "segmentation", data.spec["classes"], data.train.arrays["targets"]
     keys = (
         np.unique(np.linspace(0, len(data.train) - 1, SAMPLES, dtype=int))
         if masked
-        else _in_turn(targets[data.train.rows])
+        else in_turn(targets[data.train.rows])
     )
     pixels, labels, batch_keys = data.train.__getitems__(keys.tolist())
     images = preprocess(pixels, Namespace(**vars(args) | {"mean": None, "std": None}), batch_keys)
@@ -50,15 +52,15 @@ def _images(figure: Figure, data: Data, args: Namespace) -> None:
     axes.set(xlabel="% of the training pixels" if masked else "training images")
 
 
-def _in_turn(labels: np.ndarray) -> np.ndarray:
+def in_turn(labels: np.ndarray) -> np.ndarray:
     """The first sample of each class, then the second of each, and so on."""
     order = np.argsort(labels, kind="stable")
     place_in_class = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return order[np.argsort(place_in_class, kind="stable")[:SAMPLES]]
 
 
-def _table(figure: Figure, data: Data) -> None:
-    from common.data._tables.columns import widths
+def draw_table(figure: Figure, data: Data) -> None:
+    from common.data._tabular.columns import widths
 
     rows, target, columns = data.train.rows[:2000], data.spec["target"], data.spec["columns"]
     features, values = (

@@ -60,7 +60,7 @@ def file_states(path: Path) -> Iterator[tuple[object, ...]]:
 def split_folders(root: Path) -> dict[str, Path]:
     """The folder of each split; without such folders, the root holds the training split."""
     found: dict[str, Path] = {}
-    splits = _name_splits(folder.name for folder in subfolders(root))
+    splits = name_splits(folder.name for folder in subfolders(root))
     for folder in subfolders(root):
         if split := splits.get(folder.name):
             if split in found:
@@ -77,7 +77,7 @@ def files_by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     found: dict[str | None, list[Path]] = {}
     for file in files:
         name = str(file.relative_to(root))
-        found.setdefault(_split_in(name, weak=False) or ("dev" if _split_in(name) else None), []).append(file)
+        found.setdefault(split_in(name, weak=False) or ("dev" if split_in(name) else None), []).append(file)
     if "dev" in found:
         found.setdefault("validation" if "train" in found else None, found["dev"])
     if None in found:
@@ -85,41 +85,41 @@ def files_by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     return {split: found[split] for split in ("train", "validation", "test") if split in found}
 
 
-def _split_in(name: str, weak: bool = True) -> str | None:
+def split_in(name: str, weak: bool = True) -> str | None:
     words = re.split(r"[^a-z]+", name.lower())
     sure = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
     return sure or ("validation" if weak and set(words) & set(_ALSO_VALIDATION) else None)
 
 
-def _name_splits(names: Iterable[str]) -> dict[str, str]:
+def name_splits(names: Iterable[str]) -> dict[str, str]:
     """Which of these are splits: train and val, or names that differ only in those words, as seg_train and seg_test."""
     families: dict[tuple[str, ...], dict[str, str]] = {}
     for name in sorted(names):
-        if split := _split_in(name):
-            rest = tuple(piece for piece in re.split(r"([a-z]+)", name.lower()) if piece and not _split_in(piece))
+        if split := split_in(name):
+            rest = tuple(piece for piece in re.split(r"([a-z]+)", name.lower()) if piece and not split_in(piece))
             families.setdefault(rest, {})[name] = split
     whole = (family for family in families.values() if "train" in family.values() and len(set(family.values())) > 1)
     plain = families.get((), {})
     family = plain if "train" in plain.values() else next(whole, plain)
-    sure = {name: split for name, split in family.items() if _split_in(name, weak=False)}
+    sure = {name: split for name, split in family.items() if split_in(name, weak=False)}
     return family if "train" in sure.values() and "validation" not in sure.values() else sure
 
 
-def _wrappers(folder: Path) -> list[Path]:
+def wrappers(folder: Path) -> list[Path]:
     """The chain of lone folders in which an archive's content lies, outermost first."""
     inside = [child for child in subfolders(folder) if not _is_run_folder(child)] if folder.is_dir() else []
-    return [inside[0], *_wrappers(inside[0])] if len(inside) == 1 and not inside[0].is_symlink() else []
+    return [inside[0], *wrappers(inside[0])] if len(inside) == 1 and not inside[0].is_symlink() else []
 
 
-def _inside_wrappers(folder: Path) -> Path:
-    return next((each for each in reversed(_wrappers(folder)) if subfolders(each)), folder)
+def inside_wrappers(folder: Path) -> Path:
+    return next((each for each in reversed(wrappers(folder)) if subfolders(each)), folder)
 
 
-def _inside_double(folder: Path) -> Path:
+def inside_double(folder: Path) -> Path:
     return folder / folder.name if subfolders(folder) == [folder / folder.name] else folder
 
 
-def _topmost(left_out: Iterable[str], used: Iterable[str]) -> list[str]:
+def topmost(left_out: Iterable[str], used: Iterable[str]) -> list[str]:
     """Names the files that were left out, by their folder where nothing in it is used."""
     needed = {parent for folder in {Path(name).parent for name in used} for parent in (folder, *folder.parents)}
     tops = (

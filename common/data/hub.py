@@ -50,7 +50,7 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def _reason(error: BaseException) -> str:
+def reason(error: BaseException) -> str:
     """The Hub answers 401 for a mistyped id, just as for a private one."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
@@ -77,7 +77,7 @@ class HubDataset:
             return cls(name, str(within_patience(lambda: dataset_info(name.partition(":")[0])).sha))
         except Exception as error:
             raise Unreachable(
-                f"{name} is no local path, and the Hub did not give it ({_reason(error)}).\n{REMEDY}"
+                f"{name} is no local path, and the Hub did not give it ({reason(error)}).\n{REMEDY}"
             ) from None
 
 
@@ -85,7 +85,21 @@ Source = Path | HubDataset
 
 
 def is_dataset(source: Source) -> bool:
-    return isinstance(source, HubDataset) or any(folders.walk(source, {".parquet"}))
+    """Beside image files, Parquet files count only if they hold at least as many images."""
+    if isinstance(source, HubDataset):
+        return True
+    files = list(folders.walk(source, {".parquet"}))
+    images = sum(1 for _ in folders.walk(source, folders.IMAGE_SUFFIXES)) if files else 0
+    return bool(files) and (not images or sum(map(_embedded_images, files)) >= images)
+
+
+def _embedded_images(file: Path) -> int:
+    import pyarrow.parquet
+
+    with contextlib.suppress(OSError, ValueError):
+        about = pyarrow.parquet.read_metadata(file)
+        return about.num_rows * any("binary" in str(column.type) for column in about.schema.to_arrow_schema())
+    return 0
 
 
 @contextlib.contextmanager
@@ -103,7 +117,7 @@ def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> 
                     name, configuration or None, revision=source.revision, cache_dir=arrow_folder
                 )
             else:
-                groups = _grouped(source, _readable_parquet_files(source), writer)
+                groups = grouped(source, _readable_parquet_files(source), writer)
                 files = {
                     split: [glob.escape(str(path.absolute())) for path in paths] for split, paths in groups.items()
                 }
@@ -118,7 +132,7 @@ def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> 
                     f"name one of {source}'s configurations, as --data OWNER/NAME:CONFIG: {listed}"
                 ) from None
             raise UserError(f"cannot load {source}: {first_line(error.__cause__ or error)}\n{REMEDY}") from None
-        named = folders._name_splits(loaded)
+        named = folders.name_splits(loaded)
         if not named:
             raise UserError(f"{source} has no train split; it has: {', '.join(loaded)}.")
         for name in loaded.keys() - named.keys() if writer else ():
@@ -126,7 +140,7 @@ def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> 
         yield {named[name]: rows for name, rows in loaded.items() if name in named}
 
 
-def _grouped(source: Path, files: list[Path], writer: Writer | None) -> dict[str, list[Path]]:
+def grouped(source: Path, files: list[Path], writer: Writer | None) -> dict[str, list[Path]]:
     """`files_by_split`, with a record of where each split came from and of what was left out."""
     groups = folders.files_by_split(source, files)
     if writer:

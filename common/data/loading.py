@@ -12,113 +12,147 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from common._system.files import as_json, write_whole
-from common._system.leader import on_main, once_per_machine
+from common._core.files import as_json, write_whole
+from common._core.group import on_main, once_per_machine
 from common.data import _checks, _summary, cache, folders, hub, synthetic
 from common.data._images import reader as classification
 from common.data._masks import reader as segmentation
-from common.data.splits import Arrays, Data, Split, _agreed, _first_reading, _scored_spec, cut_splits
+from common.data._options import ADDED_FLAGS, ReadOptions, reader_version_of
+from common.data.splits import Arrays, Data, Split, _agreed, cut_splits
 from common.errors import UserError, warn
-from common.options import _later_value
+from common.options import _own_flag
 
-# Flags that change what is decoded, and that older scripts lack.
-_LATER_FLAGS = ("labels", "resize", "images", "masks", "mask_threshold", "keep_255", "missing", "dates", "encoding")
+Stored = tuple[dict[str, Arrays], dict[str, Any]]  # the splits' arrays, and what the reader has noted of them
 
 
 def load_images(args: Namespace, channels: int, synthetic_classes: int) -> Data:
     _check_normalisation(args, channels)
-    if args.data == "synthetic":
-        return _generated(args, *synthetic.patterns(args.image_size, channels, synthetic_classes))
-    identity = ["images", channels, args.image_size, args.image_column, args.label_column]
-    return _cached(args, identity, lambda writer, source: classification.decode(writer, source, args, channels))
+    return _load(args, "classification", lambda options: _images(options, channels, synthetic_classes))
 
 
 def load_segmentation(args: Namespace) -> Data:
     _check_normalisation(args, 3)
-    if args.data == "synthetic":
-        return _generated(args, *synthetic.shapes(args.image_size or [64, 64], args.ignore_index))
-    identity = ["masks", args.image_size, args.longest_side, args.image_column, args.label_column, args.ignore_index]
-    return _cached(args, identity, lambda writer, source: segmentation.decode(writer, source, args))
+    return _load(args, "segmentation", _masks)
 
 
 def load_table(args: Namespace) -> Data:
-    if args.data == "synthetic":
-        return _generated(args, *synthetic.rows())
-    from common.data._tables import reader as tabular  # pandas is slow to import
-
-    # The scaling depends on which rows train.
-    identity = ["table", args.target, args.drop, args.categorical, args.decimal, args.val_fraction, args.limit_train]
-    return _cached(args, identity, lambda writer, source: tabular.decode(writer, source, args))
+    return _load(args, "regression", _table)
 
 
-def _generated(args: Namespace, stored: dict[str, Arrays], spec: dict[str, Any]) -> Data:
-    if _scored_spec(args) not in (None, spec):
+def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
+    """Reads data to score a run on: `card` is its model.json. All splits are whole, and in `evaluation`."""
+    spec, task = card["spec"], card["task"]
+    options = ReadOptions.of(args, card.get("reading", 1), spec)
+    if task == "classification":
+        stored, record = _images(options, spec["channels"], len(spec["classes"]))
+    else:
+        stored, record = _masks(options) if task == "segmentation" else _table(options)
+    return _whole(options, task, stored, record)
+
+
+def as_the_run_cut(data: Data, args: Namespace, card: dict[str, Any]) -> tuple[Split, list[Split]]:
+    """The training and evaluation splits of a run's own data, with its hold-out and limits."""
+    stored = {split.name: split.arrays for split in data.evaluation}
+    return cut_splits(stored, ReadOptions.of(args, card.get("reading", 1)))
+
+
+def _images(options: ReadOptions, channels: int, synthetic_classes: int) -> Stored:
+    if options.data == "synthetic":
+        return _generated(options, *synthetic.patterns(options.image_size, channels, synthetic_classes))
+    identity = ["images", channels, options.image_size, options.image_column, options.label_column]
+    return _cached(options, identity, lambda writer, source: classification.decode(writer, source, options, channels))
+
+
+def _masks(options: ReadOptions) -> Stored:
+    if options.data == "synthetic":
+        return _generated(options, *synthetic.shapes(options.image_size or [64, 64], options.ignore_index))
+    identity = ["masks", options.image_size, options.longest_side]
+    identity += [options.image_column, options.label_column, options.ignore_index]
+    return _cached(options, identity, lambda writer, source: segmentation.decode(writer, source, options))
+
+
+def _table(options: ReadOptions) -> Stored:
+    if options.data == "synthetic":
+        return _generated(options, *synthetic.rows())
+    from common.data._tabular import reader as tabular  # pandas is slow to import
+
+    identity = ["table", options.target, options.drop, options.categorical, options.decimal]
+    identity += [options.val_fraction, options.limit_train]  # the scaling depends on which rows train
+    return _cached(options, identity, lambda writer, source: tabular.decode(writer, source, options))
+
+
+def _generated(options: ReadOptions, stored: dict[str, Arrays], spec: dict[str, Any]) -> Stored:
+    if options.model_spec not in (None, spec):
         raise UserError("this model was not trained on the generated data, so it cannot be scored on it.")
     digest = "synthetic-" + hashlib.sha256(repr(spec).encode()).hexdigest()[:8]
-    return _finished(args, stored, spec, digest, {"origins": dict.fromkeys(stored, "generated")})
+    return stored, {"spec": spec, "digest": digest, "origins": dict.fromkeys(stored, "generated"), "notes": []}
 
 
-def _cached(args: Namespace, identity: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Data:
-    if _scored_spec(args) or not _first_reading(args):
-        identity += [_first_reading(args), _scored_spec(args), *(_later_value(args, name) for name in _LATER_FLAGS)]
+def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Stored:
+    name = options.data
+    if options.model_spec or options.strict:
+        identity += [not options.strict, options.model_spec, *(getattr(options, flag) for flag in ADDED_FLAGS)]
 
     def prepare() -> Path:
-        path = Path(args.data).expanduser()
+        path = Path(name).expanduser()
         if path.exists():
-            states = (
-                state for each in [path, *classification._label_files(args)] for state in folders.file_states(each)
-            )
-            version = cache.fingerprint(states)
+            sources = [path, *classification.label_files(options)]
+            version = cache.fingerprint(state for each in sources for state in folders.file_states(each))
             return cache.find_or_build([*identity, path.resolve()], version, lambda writer: decode(writer, path))
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", args.data) or path.suffix.lower() in folders.TABLE_SUFFIXES:
-            raise UserError(f"--data {args.data}: no such file or folder in {os.getcwd()}. {hub.REMEDY}")
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", name) or path.suffix.lower() in folders.TABLE_SUFFIXES:
+            raise UserError(f"--data {name}: no such file or folder in {os.getcwd()}. {hub.REMEDY}")
         try:
-            source = hub.HubDataset.newest(args.data)
+            source = hub.HubDataset.newest(name)
         except hub.Unreachable:
-            if not (entry := cache.find_any_version([*identity, args.data])):
+            if not (entry := cache.find_any_version([*identity, name])):
                 raise
-            warn(f"cannot reach the Hub, so {args.data} is as it was when last downloaded.")
+            warn(f"cannot reach the Hub, so {name} is as it was when last downloaded.")
             return entry
-        return cache.find_or_build([*identity, args.data], source.revision, lambda writer: decode(writer, source))
+        return cache.find_or_build([*identity, name], source.revision, lambda writer: decode(writer, source))
 
     entry = once_per_machine(prepare)
-    return _finished(args, *cache.open_entry(entry, show_notes=False), json.loads((entry / "index.json").read_bytes()))
+    stored, _, _ = cache.open_entry(entry, show_notes=PartialState().is_main_process)
+    return stored, json.loads((entry / "index.json").read_bytes())
 
 
-def _finished(
-    args: Namespace, stored: dict[str, Arrays], spec: dict[str, Any], digest: str, record: dict[str, Any]
-) -> Data:
+def _whole(options: ReadOptions, task: str, stored: dict[str, Arrays], record: dict[str, Any]) -> Data:
+    """Nothing is held out, and one class or split is enough."""
+    splits = [Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()]
+    return _agreed(Data(options.data, record["spec"], record["digest"], splits[0], splits, task=task))
+
+
+def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
-    for note in record.get("notes", []) if PartialState().is_main_process else []:
-        warn(note)
-    if _scored_spec(args):  # nothing is held out, and one class or split is enough
-        splits = [Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()]
-        return _agreed(Data(args.data, spec, digest, splits[0], splits))
-    data = _agreed(Data(args.data, spec, digest, *cut_splits(stored, args)))
-    data.summary = on_main(lambda: _inspect(data, args, record))
-    if _later_value(args, "check_data"):
+    options = ReadOptions.of(args, on_main(lambda: reader_version_of(Path(args.output_dir))))
+    stored, record = read(options)
+    if options.model_spec:
+        return _whole(options, task, stored, record)
+    data = _agreed(Data(options.data, record["spec"], record["digest"], *cut_splits(stored, options)))
+    data.task, data.reader_version = task, options.reader_version
+    data.summary = on_main(lambda: _inspect(data, options, record))
+    if _own_flag(args, "check_data"):
         on_main(lambda: _write_check(data, args))
-        PartialState().destroy_process_group()
         raise SystemExit(0)
     return data
 
 
-def _inspect(data: Data, args: Namespace, record: dict[str, Any]) -> dict[str, Any]:
-    summary = _summary.describe(data, record.get("origins", {}), record.get("skipped", []))
-    print(_summary.as_lines(summary), flush=True)
-    found = list(_checks.findings(data, summary))
+def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> dict[str, Any]:
+    counts = _summary.class_counts(data)
+    summary = _summary.describe(data, counts, record.get("origins", {}), record.get("skipped", []))
+    print(_summary.as_lines(summary, data.task), flush=True)
+    found = list(_checks.findings(data, counts))
     for finding in found:
-        if finding.fatal and not _first_reading(args):
-            raise UserError(f"in {args.data}, {finding.text}")
+        if finding.fatal and options.strict:
+            raise UserError(f"in {options.data}, {finding.text}")
         warn(finding.text)
-    return summary | {"warnings": record.get("notes", []) + [finding.text for finding in found]}
+    return summary | {"warnings": record["notes"] + [finding.text for finding in found]}
 
 
 def _write_check(data: Data, args: Namespace) -> None:
     from common.data._preview import draw  # matplotlib is slow to import
 
     (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
-    if (card := folder / "model.json").exists() and json.loads(card.read_bytes())["spec"] != data.spec:
+    if (card := folder / "model.json").exists() and json.loads(card.read_bytes()).get("spec") != data.spec:
         raise UserError(f"{folder} holds a run on other data. Choose another --output-dir.")
     write_whole(folder / "data.json", as_json(data.summary))
     write_whole(folder / "data.png", draw(data, args))

@@ -1,6 +1,7 @@
 """Splits as the loop sees them, and how the options cut them from the stored arrays."""
 
 import dataclasses
+import importlib
 import json
 import zlib
 from argparse import Namespace
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from common._core.watch import obey_only_parent
 from common.data._hold_out import spread_classes
+from common.data._options import READER_VERSION, ReadOptions
 from common.errors import UserError, refuse_if_any, warn
-from common.options import _later_value, _origin
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
 DEFAULT_HOLD_OUT = 0.2
@@ -35,6 +37,9 @@ class Split:
     rows: np.ndarray
     on_gpu: list[Tensor] = field(default_factory=list)
 
+    workers = 0
+    seeds_itself = True  # a sample's key fixes its random numbers, so the accelerator need not look for draws
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -49,23 +54,26 @@ class Split:
 
     def loader(self, sampler: Iterable[list[int]], device: torch.device) -> DataLoader:
         gpu = device.type == "cuda"
-        if gpu and not self.on_gpu:
-            arrays = self.arrays["inputs"], self.arrays["targets"]
-            if (
-                len(self) * sum(array[0].nbytes for array in arrays)
-                < GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
-            ):
-                self.on_gpu = [_copy_rows(array, self.rows, device) for array in arrays]
+        if gpu and not self.on_gpu and self.fits_on(device):
+            self.on_gpu = [_copy_rows(self.arrays[name], self.rows, device) for name in ("inputs", "targets")]
         return DataLoader(
             self,  # type: ignore[arg-type]
             batch_sampler=sampler,
             collate_fn=lambda batch: batch,
+            num_workers=(workers := 0 if self.on_gpu else self.workers),
+            persistent_workers=workers > 0,
+            worker_init_fn=obey_only_parent,
+            multiprocessing_context="fork" if workers else None,
             pin_memory=gpu and not self.on_gpu,
             generator=torch.Generator(),  # or starting an epoch would draw from the global one
         )
 
+    def fits_on(self, device: torch.device) -> bool:
+        size = len(self) * (self.arrays["inputs"][0].nbytes + self.arrays["targets"][0].nbytes)
+        return size < GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+
     def count_targets(self, keys: np.ndarray) -> int:
-        """What the loss is averaged over. Every process can work it out, so it needs no all-reduce."""
+        """What the loss is averaged over: labelled pixels, or else samples."""
         if "labelled" not in self.arrays:
             return len(keys)
         return int(self.arrays["labelled"][self.rows[keys % len(self)]].sum())
@@ -90,12 +98,14 @@ class Split:
         """The masks at their own size, which is where predictions are scored."""
         return _FullMasks(self.arrays, self.rows[keys.cpu().numpy()])
 
-    def _names(self) -> list[Any]:
+    def names(self) -> list[Any]:
         """Each sample's file, or its row."""
         if "names" not in self.arrays:
             return self.rows.tolist()
         lines = self.arrays["names"].tobytes().splitlines()
         return json.loads(b"[" + b",".join(lines[row] for row in self.rows.tolist()) + b"]")
+
+    _names = names  # as copies of the released score.py call it
 
 
 @dataclass
@@ -128,6 +138,8 @@ class Data:
     names_file: Path | None = None
     probe: str | None = None  # of a few samples, where `digest` could not cover the content
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
+    task: str | None = None  # classification, segmentation or regression
+    reader_version: int = READER_VERSION
 
     def held_out_names(self) -> list[Any]:
         """The files or rows of the validation split, if it was cut from the training split."""
@@ -137,7 +149,7 @@ class Data:
             or self.evaluation[0].arrays is not self.train.arrays
         ):
             return []
-        return dataclasses.replace(self.evaluation[0], rows=np.sort(self.evaluation[0].rows))._names()
+        return dataclasses.replace(self.evaluation[0], rows=np.sort(self.evaluation[0].rows)).names()
 
     @classmethod
     def from_datasets(
@@ -151,32 +163,9 @@ class Data:
         target_counts: Sequence[int] | None = None,
         spec: dict[str, Any] | None = None,
     ) -> "Data":
-        """From map-style data sets. With `target_counts`, one for each training sample, the loss is a mean over
-        those targets (tokens, say) instead of over the samples. `spec` is stored in model.json."""
-        from common.data._datasets import DatasetSplit, check_map_style
-
-        given = {name: s for name, s in dict(train=train, validation=validation, test=test).items() if s is not None}
-        for name, dataset in given.items():
-            check_map_style(name, dataset)
-        counts = None if target_counts is None else np.asarray(target_counts)
-        if counts is not None and counts.shape != (len(train),):
-            raise UserError(f"target_counts needs one number for each of the {len(train):,} training samples.")
-        rows = {name: np.arange(len(dataset)) for name, dataset in given.items()}
-        if validation is None and args.val_fraction:
-            given["validation"] = train
-            rows["train"], rows["validation"] = _hold_out(rows["train"], args.val_fraction, "the training data set")
-        splits, workers = [], _later_value(args, "workers", 0)
-        for name in (name for name in ("train", "validation", "test") if name in given):
-            limit = args.limit_train if name == "train" else args.limit_eval
-            kept = np.sort(_shuffled(rows[name])[:limit]) if limit else rows[name]  # it may be stored class by class
-            splits.append(DatasetSplit(name, {}, kept, [], given[name], collate_fn, args.seed, workers, counts))
-        probe = "-".join(split.probe() for split in splits)
-        set_seed(args.seed)  # the probe has drawn from the generators
-        if len(set(gather_object([probe]))) > 1:
-            warn("the processes' data sets give different samples. Build them from the same files and seed.")
-        source = type(train).__name__ if args.data in (None, "synthetic") else str(args.data)
-        digest = "datasets-" + "-".join(str(len(dataset)) for dataset in given.values())
-        return _agreed(cls(source, spec or {}, digest, splits[0], list(splits[1:]), probe=probe))
+        """For `Run`. `common.Accelerator` takes a script's own loaders."""
+        released = importlib.import_module("common.data._datasets")  # only `Run` takes such data
+        return released.from_datasets(cls, args, train, validation, test, collate_fn, target_counts, spec)
 
 
 def _agreed(data: Data) -> Data:
@@ -190,29 +179,20 @@ def _agreed(data: Data) -> Data:
     return data
 
 
-def cut_splits(stored: dict[str, Arrays], args: Namespace) -> tuple[Split, list[Split]]:
+def cut_splits(stored: dict[str, Arrays], args: Namespace | ReadOptions) -> tuple[Split, list[Split]]:
     """Holds out a validation split where one is asked for or nothing else can be scored, and applies the limits."""
+    options = args if isinstance(args, ReadOptions) else ReadOptions.of(args)
     splits = {name: Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()}
     if "train" not in splits:
-        raise UserError(f"{args.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
+        raise UserError(f"{options.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
     train = splits["train"]
-    if "validation" not in splits and (args.val_fraction or "test" not in splits):
-        train.rows, held_out = _hold_out(train.rows, args.val_fraction or DEFAULT_HOLD_OUT, args.data)
-        if not _first_reading(args) and train.arrays["targets"].dtype.kind == "i":
+    if "validation" not in splits and (options.val_fraction or "test" not in splits):
+        train.rows, held_out = _hold_out(train.rows, options.val_fraction or DEFAULT_HOLD_OUT, options.data)
+        if options.strict and train.arrays["targets"].dtype.kind == "i":
             spread_classes(train.arrays["targets"], train.rows, held_out)
         splits["validation"] = Split("validation", train.arrays, held_out)
-    evaluation = [_limited(splits[name], args.limit_eval) for name in ("validation", "test") if name in splits]
-    return _limited(train, args.limit_train), evaluation
-
-
-def _first_reading(args: Namespace) -> bool:
-    """Whether the run was begun by the first release, whose way of reading data it keeps."""
-    return _origin(args).get("reading") == 1
-
-
-def _scored_spec(args: Namespace) -> dict[str, Any] | None:
-    """Where data is read to score a model, its classes, ranges and columns hold in place of the data's own."""
-    return _origin(args).get("spec")
+    evaluation = [_limited(splits[name], options.limit_eval) for name in ("validation", "test") if name in splits]
+    return _limited(train, options.limit_train), evaluation
 
 
 def _hold_out(rows: np.ndarray, share: float, source: str) -> tuple[np.ndarray, np.ndarray]:

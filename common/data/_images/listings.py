@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from common._core.errors import UserError, a_few, refuse_if_any
 from common.data import folders, hub
 from common.data._images.pictures import File
 from common.data.cache import Writer
-from common.errors import UserError, _some, refuse_if_any
 
 Sample = tuple[str, str, File | np.ndarray, int | None]  # split, name, image, label
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
@@ -72,9 +72,9 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
     """`known` are the classes of a model that is to be scored: a lone folder of such a name is no mere wrapper."""
     if not root.is_dir():
         raise UserError(f"{root} is a file. --data takes a folder of [split/]class/image files, or Parquet.")
-    lone_classes = [each.parent for each in folders._wrappers(root) if folders.clean(each.name) in known]
-    top = lone_classes[-1] if lone_classes else folders._inside_wrappers(root)
-    splits = {split: folders._inside_double(folder) for split, folder in folders.split_folders(top).items()}
+    lone_classes = [each.parent for each in folders.wrappers(root) if folders.clean(each.name) in known]
+    top = lone_classes[-1] if lone_classes else folders.inside_wrappers(root)
+    splits = {split: folders.inside_double(folder) for split, folder in folders.split_folders(top).items()}
     counts: dict[str, dict[Path, int]] = {}
     for split, split_folder in splits.items():
         counts[split], writer.origins[split] = {}, str(split_folder)
@@ -101,6 +101,8 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
             if len(names(*counts)) < 2 and not names(*counts) & set(known):
                 raise UserError(f"{root} has no class folders, and {advice}")
             writer.skip(str(child.relative_to(root)), advice)
+        elif child.suffix.lower() == ".parquet":
+            writer.skip(str(child.relative_to(root)), f"{child} is not read: the images are those in the folders.")
         elif (
             child.is_dir() and top not in splits.values() and not any(f.is_relative_to(child) for f in splits.values())
         ):
@@ -123,11 +125,11 @@ def from_tables(
 ) -> Listing:
     """A row names its file by any tail of its path, with or without the suffix."""
     files = [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)]
-    split_of_folder = folders._name_splits({part for file in files for part in Path(file).parts[:-1]})
+    split_of_folder = folders.name_splits({part for file in files for part in Path(file).parts[:-1]})
     split_of = {file: next(filter(None, map(split_of_folder.get, Path(file).parts)), None) for file in files}
     by_tail = defaultdict(list)
     for file in files:
-        parts = _path_key(file).split("/")
+        parts = path_key(file).split("/")
         for tail in ("/".join(parts[start:]) for start in range(len(parts))):
             by_tail[tail].append(file)
             by_tail[os.path.splitext(tail)[0]].append(file)
@@ -135,14 +137,14 @@ def from_tables(
     labelled: dict[str, tuple[str, str]] = {}
     problems = []
     for table in tables:
-        table_split = folders._split_in(table.stem)
-        for line, name, label, row_split in _label_rows(table, by_tail, label_column, encoding):
-            found = by_tail.get(_path_key(name), [])
+        table_split = folders.split_in(table.stem)
+        for line, name, label, row_split in label_rows(table, by_tail, label_column, encoding):
+            found = by_tail.get(path_key(name), [])
             if len(found) > 1:  # train/1.jpg and test/1.jpg
                 found = [file for file in found if split_of[file] == (row_split or table_split or "train")] or found
             if len(found) != 1:
                 problems.append(
-                    f"{table}, line {line}: {name} " + (f"may be {_some(found, 3)}" if found else "is not there")
+                    f"{table}, line {line}: {name} " + (f"may be {a_few(found, 3)}" if found else "is not there")
                 )
             elif label:
                 entry = row_split or table_split or split_of[found[0]] or "train", label
@@ -151,8 +153,8 @@ def from_tables(
                 writer.origins[entry[0]] = str(table)
     refuse_if_any(problems, f"these rows do not each name one image in {root}:")
     if unlabelled := [file for file in files if file not in labelled]:
-        writer.skipped += folders._topmost(unlabelled, labelled)
-        writer.notes.append(f"{len(unlabelled):,} images have no label, and are left out: {_some(unlabelled, 3)}.")
+        writer.skipped += folders.topmost(unlabelled, labelled)
+        writer.notes.append(f"{len(unlabelled):,} images have no label, and are left out: {a_few(unlabelled, 3)}.")
     names = {label for _, label in labelled.values()}
     classes = sorted(names, key=int if all(name.isdecimal() for name in names) else str)
     ids = {name: index for index, name in enumerate(classes)}
@@ -162,33 +164,38 @@ def from_tables(
     return Listing(lambda: iter(samples), len(samples), classes)
 
 
-def _path_key(name: str) -> str:
+def path_key(name: str) -> str:
     return folders.clean(name).strip().replace("\\", "/").removeprefix("./").casefold()
 
 
-def _label_rows(
+def label_rows(
     table: Path, files: dict[str, list[str]], label_column: str | None, encoding: str | None
 ) -> Iterator[tuple[int, str, str, str | None]]:
     """Each row's line, file name, label and split."""
-    from common.data._tables import cells, numbers  # pandas is slow to import
+    from common.data._tabular import cells, numbers  # pandas is slow to import
 
-    frame = cells.by_key(cells._read_whole(table, [label_column] if label_column else [], encoding).frame())
-    if any(_path_key(name) in files for name in frame.columns):
+    whole = cells.read_whole(table, [label_column] if label_column else [], encoding)
+    columns = {name: column.to_pandas() for name, column in whole.columns.items()}
+    if any(path_key(name) in files for name in columns):
         raise UserError(f"{table} has no header. Add a first line that names the columns, such as: file,label")
-    hits = {name: sum(_path_key(cell) in files for cell in set(column.head(1000))) for name, column in frame.items()}
+    hits = {name: sum(path_key(cell) in files for cell in set(column.head(1000))) for name, column in columns.items()}
     if not hits[file_column := max(hits, key=hits.__getitem__)]:
-        raise UserError(f"no column of {table} names images that are there. Its columns are: {_some(list(hits))}.")
-    others = [name for name in frame.columns if name not in (file_column, "split")]
+        raise UserError(f"no column of {table} names images that are there. Its columns are: {a_few(list(hits))}.")
+    others = [name for name in columns if name not in (file_column, "split")]
     usual = others if len(others) == 1 else [name for name in LABEL_COLUMNS if name in others]
     if not (label_column or usual):
-        raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {_some(others)}.")
-    labels = frame[cells.key(label_column or usual[0])]
+        raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
+    labels = columns[cells.key(label_column or usual[0])]
     spelt: dict[str, str] = {}  # a label keeps its first spelling
     for line, name, label, gap, split in zip(
-        frame.index, frame[file_column], labels, numbers.is_missing(labels), frame.get("split", [""] * len(frame))
+        whole.lines.tolist(),
+        columns[file_column],
+        labels,
+        numbers.is_missing(labels),
+        columns.get("split", [""] * len(labels)),
     ):
-        if split.strip() and not folders._split_in(split):
+        if split.strip() and not folders.split_in(split):
             raise UserError(f"{table}, line {line}: the split '{split}' is not train, val or test.")
-        plain = cells._without_zero_fraction(folders.clean(label).strip())
+        plain = cells.without_zero_fraction(folders.clean(label).strip())
         gap = gap and plain.lower() != "none"  # a common name for a class
-        yield line, name, "" if gap else spelt.setdefault(cells.key(plain), plain), folders._split_in(split)
+        yield line, name, "" if gap else spelt.setdefault(cells.key(plain), plain), folders.split_in(split)

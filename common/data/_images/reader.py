@@ -2,94 +2,96 @@
 
 import contextlib
 import functools
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.data import hub, parallel
+from common._core.errors import UserError, a_few, refuse_if_any
+from common.data import folders, hub, parallel
 from common.data._images import listings, pictures, torchvision_folders
+from common.data._options import ReadOptions
 from common.data.cache import Writer
-from common.data.splits import _first_reading, _scored_spec
-from common.errors import UserError, _some, refuse_if_any
-from common.options import _later_value
 
 MOST_CLASSES = 100_000
 MUCH_CUT = 0.3  # of a picture; a square from a 4:3 photo loses 0.25
 
 
-def decode(writer: Writer, source: hub.Source, args: Namespace, channels: int) -> None:
+def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: int) -> None:
     with contextlib.ExitStack() as stack:
-        listing = _list(stack, writer, source, args, channels)
-        spec = _scored_spec(args) or {"classes": listing.classes, "image_size": args.image_size, "channels": channels}
+        listing = list_images(stack, writer, source, options, channels)
+        spec = options.model_spec or {
+            "classes": listing.classes,
+            "image_size": options.image_size,
+            "channels": channels,
+        }
         if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
             raise UserError(
                 f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
                 "[split/]class/image folders, images with --labels FILE, Parquet, cifar-100-python or IDX files."
             )
-        if _later_value(args, "resize") == "stretch":
+        if options.resize == "stretch":
             spec["resize"] = "stretch"
-        writer.require_room(listing.total * args.image_size[0] * args.image_size[1] * channels)
+        writer.require_room(listing.total * options.image_size[0] * options.image_size[1] * channels)
         try:
-            _store(writer, listing, spec, args)
-        except pictures._NeedsRange:  # rare, so only then are the files read once more
+            store(writer, listing, spec, options)
+        except pictures.NeedsRange:  # rare, so only then are the files read once more
             writer.restart()
-            spec["pixel_range"] = _measure_range(listing.samples, listing.total)
-            _store(writer, listing, spec, args)
+            spec["pixel_range"] = measure_range(listing.samples, listing.total)
+            store(writer, listing, spec, options)
     writer.close(spec, [])
 
 
-def _list(
-    stack: contextlib.ExitStack, writer: Writer, source: hub.Source, args: Namespace, channels: int
+def list_images(
+    stack: contextlib.ExitStack, writer: Writer, source: hub.Source, options: ReadOptions, channels: int
 ) -> listings.Listing:
-    if tables := _label_files(args):
-        encoding = _later_value(args, "encoding")
-        return listings.from_tables(Path(str(source)), tables, args.label_column, encoding, writer)
+    if tables := label_files(options):
+        encoding = options.encoding
+        return listings.from_tables(Path(str(source)), tables, options.label_column, encoding, writer)
     if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
         return listings.from_arrays(*found)
-    if hub.is_dataset(source):
+    if hub.is_dataset(source) or (options.image_column and any(folders.walk(Path(str(source)), {".parquet"}))):
         splits = stack.enter_context(hub.open_splits(source, writer.folder, writer))
-        return listings.from_columns(splits, args.image_column, args.label_column, writer)
-    return listings.from_folders(Path(str(source)), writer, (_scored_spec(args) or {}).get("classes", []))
+        return listings.from_columns(splits, options.image_column, options.label_column, writer)
+    return listings.from_folders(Path(str(source)), writer, (options.model_spec or {}).get("classes", []))
 
 
-def _label_files(args: Namespace) -> list[Path]:
+def label_files(options: ReadOptions) -> list[Path]:
     """Each is looked for under --data, then from the working folder."""
     found = []
-    for name in _later_value(args, "labels") or []:
-        places = [path for path in (Path(args.data, name).expanduser(), Path(name).expanduser()) if path.is_file()]
+    for name in options.labels or []:
+        places = [path for path in (Path(options.data, name).expanduser(), Path(name).expanduser()) if path.is_file()]
         if not places:
-            raise UserError(f"--labels {name}: no such file, here or in {args.data}.")
+            raise UserError(f"--labels {name}: no such file, here or in {options.data}.")
         found.append(places[0])
     return found
 
 
-def _measure_range(samples: Any, total: int) -> list[float] | None:
+def measure_range(samples: Any, total: int) -> list[float] | None:
     """One range for all images of more than 8 bits, from those that train. A sample is (split, name, file, …)."""
     found = [
-        (sample[0], result) for sample, result in parallel.map_samples(_extremes, samples(), total, "Measuring", 16)
+        (sample[0], result) for sample, result in parallel.map_samples(extremes_of, samples(), total, "Measuring", 16)
     ]
     found = [(split, result) for split, result in found if isinstance(result, list)]
-    return pictures._common_range([each for split, each in found if split == "train"] or [each for _, each in found])
+    return pictures.common_range([each for split, each in found if split == "train"] or [each for _, each in found])
 
 
-def _extremes(*sample: Any) -> list[float] | None:
-    return pictures._extremes(sample[2])
+def extremes_of(*sample: Any) -> list[float] | None:
+    return pictures.extremes_of(sample[2])
 
 
-def _store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], args: Namespace) -> None:
-    scoring, problems, cut, unknown = bool(_scored_spec(args)), [], 0.0, set()
+def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], options: ReadOptions) -> None:
+    scoring, problems, cut, unknown = bool(options.model_spec), [], 0.0, set()
     ids = {name: index for index, name in enumerate(spec["classes"])}
     by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
     pixels = {key: value for key, value in spec.items() if key != "classes"}
-    read = functools.partial(_read, pixels, not _first_reading(args), len(listing.classes))
+    read = functools.partial(read_sample, pixels, options.strict, len(listing.classes))
     chunk = parallel.chunk_for(spec["image_size"])
     for (split, name, _, label), result in parallel.map_samples(
         read, listing.samples(), listing.total, "Decoding", chunk
     ):
-        if isinstance(result, pictures._NeedsRange) and not scoring:
+        if isinstance(result, pictures.NeedsRange) and not scoring:
             raise result
         if isinstance(result, ValueError):
             problems.append(f"{name}: {result}")
@@ -98,9 +100,9 @@ def _store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], args
         else:
             writer.add(split, [name], inputs=result[0][None], targets=np.array([by_name[label]], np.int64))
             cut += result[1] / listing.total
-    refuse_if_any(problems, f"these images in {args.data} cannot be used. Repair or remove them:")
+    refuse_if_any(problems, f"these images in {options.data} cannot be used. Repair or remove them:")
     if unknown:
-        raise UserError(f"the model has no class {_some(sorted(unknown))}. It knows: {_some(spec['classes'])}.")
+        raise UserError(f"the model has no class {a_few(sorted(unknown))}. It knows: {a_few(spec['classes'])}.")
     if cut > MUCH_CUT:
         writer.notes.append(
             f"cropping to the shape of --image-size cuts away {cut:.0%} of the average image. "
@@ -108,7 +110,7 @@ def _store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], args
         )
 
 
-def _read(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
+def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
     """The pixels, and the share of the picture that was cut away."""
     (_, _, image, label), (width, height), channels = sample, spec["image_size"], spec["channels"]
     crop = spec.get("resize") != "stretch"

@@ -31,11 +31,11 @@ FASHION_CLASSES = [
 
 def read(root: Path, channels: int) -> Found | None:
     """`./data` may hold both sets; the script's channels then decide."""
-    readers = (_read_cifar, _read_idx) if channels == 3 else (_read_idx, _read_cifar)
+    readers = (read_cifar, read_idx) if channels == 3 else (read_idx, read_cifar)
     return readers[0](root) or readers[1](root)
 
 
-class _ArraysOnly(pickle.Unpickler):
+class ArraysOnly(pickle.Unpickler):
     ALLOWED = {"_reconstruct": _reconstruct, "ndarray": np.ndarray, "dtype": np.dtype, "encode": codecs.encode}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -44,7 +44,7 @@ class _ArraysOnly(pickle.Unpickler):
         return self.ALLOWED[name]
 
 
-def _read_cifar(root: Path) -> Found | None:
+def read_cifar(root: Path) -> Found | None:
     folder = next((f for f in (root / "cifar-100-python", root) if (f / "meta").is_file()), None)
     if folder is None:
         return None
@@ -52,7 +52,7 @@ def _read_cifar(root: Path) -> Found | None:
     for name in ("meta", "train", "test"):
         try:
             with (folder / name).open("rb") as file:
-                content = _ArraysOnly(file, encoding="latin1").load()
+                content = ArraysOnly(file, encoding="latin1").load()
             if name == "meta":
                 classes = content["fine_label_names"]
             else:
@@ -63,14 +63,14 @@ def _read_cifar(root: Path) -> Found | None:
     return splits, classes
 
 
-def _read_idx(root: Path) -> Found | None:
+def read_idx(root: Path) -> Found | None:
     places = (root / "FashionMNIST" / "raw", root / "raw", root)
     folder = next((place for place in places if any(place.glob("train-images?idx3-ubyte*"))), None)
     if folder is None:
         return None
     splits = {}
     for split, prefix in ("train", "train"), ("test", "t10k"):
-        images, labels = _idx_array(folder, f"{prefix}-images?idx3"), _idx_array(folder, f"{prefix}-labels?idx1")
+        images, labels = idx_array(folder, f"{prefix}-images?idx3"), idx_array(folder, f"{prefix}-labels?idx1")
         if len(images) != len(labels):
             raise UserError(f"{folder} has {len(images):,} {prefix} images but {len(labels):,} labels.")
         splits[split] = images[..., None], labels
@@ -80,7 +80,7 @@ def _read_idx(root: Path) -> Found | None:
     return splits, FASHION_CLASSES if fashion else [str(label) for label in range(max(10, count))]
 
 
-def _idx_array(folder: Path, stem: str) -> np.ndarray:
+def idx_array(folder: Path, stem: str) -> np.ndarray:
     path = min(folder.glob(f"{stem}-ubyte*"), default=folder / f"{stem.replace('?', '-')}-ubyte")
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

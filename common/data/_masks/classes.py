@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from common._core.errors import UserError, a_few
 from common.data import folders
 from common.data._masks.ids import VOID, Colours, Labelling, read_classes
 from common.data._masks.layouts import Layout
 from common.data.text import open_text
-from common.errors import UserError, _some
 
 TABLES_OF_IDS = {"_classes.csv": ",", "objectinfo150.txt": "\t"}  # Roboflow's and ADE20K's: id first, name last
 VOID_NAMES = ("void", "unl", "unk", "ignore", "background", "_", "none", "other", "bg")
@@ -44,42 +44,60 @@ def choose(
     """`pixels` counts each id. Also returns a doubt, if there is one, which only the user can settle."""
     ignored = [] if ignore_index is None else [ignore_index]
     ids = sorted(pixels.keys() - set(ignored))
-    proper = [value for value in ids if value != VOID]
     if not (names or by_id) and layout and layout.classes and set(layout.telling_ids) <= pixels.keys():
         by_id = {value: name for value, name in layout.classes.items() if value in pixels}
         ignored += [value for value in ids if value not in by_id]
     if by_id and ids != [0, VOID]:
-        kept = [value for value in by_id if value not in ignored]
-        return Labelling(
-            [by_id[value] for value in kept], kept, ignored + [v for v in (0, VOID) if v not in by_id]
-        ), None
-    for_display = len(ids) > 1 and np.diff(ids).min() >= DISPLAY_GAP
-    if names and for_display and len(ids) == len(names):
-        return Labelling(names, ids, ignored), None
-    if names and proper and proper[0] > 0 and proper[-1] == len(names):  # the list counts from 1
-        return Labelling(names, list(range(1, len(names) + 1)), [*ignored, VOID]), None
+        return from_table_of_ids(by_id, ignored), None
+    if names and (labelling := from_shifted_list(names, ids, ignored)):
+        return labelling, None
     if keep_255 and VOID in ids:
-        if names and len(names) != len(ids):
-            raise UserError(f"with --keep-255 the masks hold {len(ids)} ids, but classes.txt lists {len(names)} names.")
-        return Labelling(names or [str(value) for value in ids], ids, ignored), None
+        return with_255_as_a_class(names, ids, ignored), None
     labelling = Labelling.choose(id_sets, names, ignore_index)
     if names and ignore_index == 0 and not names[0].lower().startswith(VOID_NAMES) and len(names) not in pixels:
         return labelling, (
             f"--ignore-index 0 drops the first name in classes.txt, '{names[0]}'. If the list starts at id 1, "
             "add a first line 'unlabelled'. If that class is to be ignored, rename it 'ignored'."
         )
-    return labelling, _doubt(pixels, ids, len(names), for_display)
+    return labelling, doubt_about(pixels, ids, len(names))
 
 
-def _doubt(pixels: Counter[int], ids: list[int], names: int, for_display: bool) -> str | None:
+def from_table_of_ids(by_id: dict[int, str], ignored: list[int]) -> Labelling:
+    kept = [value for value in by_id if value not in ignored]
+    unlisted = [value for value in (0, VOID) if value not in by_id]
+    return Labelling([by_id[value] for value in kept], kept, ignored + unlisted)
+
+
+def from_shifted_list(names: list[str], ids: list[int], ignored: list[int]) -> Labelling | None:
+    """Where the names are not those of the ids 0, 1, 2 and so on."""
+    if are_for_display(ids) and len(ids) == len(names):
+        return Labelling(names, ids, ignored)
+    proper = [value for value in ids if value != VOID]
+    if proper and proper[0] > 0 and proper[-1] == len(names):  # the list counts from 1
+        return Labelling(names, list(range(1, len(names) + 1)), [*ignored, VOID])
+    return None
+
+
+def with_255_as_a_class(names: list[str], ids: list[int], ignored: list[int]) -> Labelling:
+    if names and len(names) != len(ids):
+        raise UserError(f"with --keep-255 the masks hold {len(ids)} ids, but classes.txt lists {len(names)} names.")
+    return Labelling(names or [str(value) for value in ids], ids, ignored)
+
+
+def are_for_display(ids: list[int]) -> bool:
+    return len(ids) > 1 and np.diff(ids).min() >= DISPLAY_GAP
+
+
+def doubt_about(pixels: Counter[int], ids: list[int], names: int) -> str | None:
     between = [value for value in ids if 0 < value < ids[-1]]
-    if not between or names > 2 and ids[-1 - (ids[-1] == VOID)] <= names:
+    all_listed = names > 2 and all(value <= names for value in ids if value != VOID)
+    if not between or all_listed:
         return None
     count = sum(pixels[value] for value in between)
-    strays = f"{len(between):,} other values ({_some(between, 5)}) in {count:,} pixels"
-    if ids[-1] == VOID and for_display and count > pixels[VOID] / 1000:
+    strays = f"{len(between):,} other values ({a_few(between, 5)}) in {count:,} pixels"
+    if ids[-1] == VOID and are_for_display(ids) and count > pixels[VOID] / 1000:
         return (
-            f"the masks hold {_some(ids)}. Say what 255 means: --keep-255 if it is a class, "
+            f"the masks hold {a_few(ids)}. Say what 255 means: --keep-255 if it is a class, "
             "or --ignore-index 255 if it is unlabelled."
         )
     hidden_foreground = ids[-1] == VOID and (between[-1] >= 200 or count < pixels[VOID] / 100)
@@ -98,7 +116,7 @@ def of_scored_model(
     """By name where both the data and the model have names, and otherwise by the model's ids."""
     if named and not all(name.isdecimal() for name in classes):
         if unknown := [name for name in own.classes if name not in classes]:
-            raise UserError(f"the model has no class {_some(unknown)}. It knows: {_some(classes)}.")
+            raise UserError(f"the model has no class {a_few(unknown)}. It knows: {a_few(classes)}.")
         return Labelling(own.classes, own.mask_ids, own.ignored, [classes.index(name) for name in own.classes])
     if len(classes) == 2 and ignore != VOID and {*map(tuple, (own.mask_ids, mask_ids))} <= {(0, 1), (0, VOID)}:
         return Labelling(classes, own.mask_ids, own.ignored)

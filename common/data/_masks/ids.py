@@ -35,7 +35,7 @@ def read_classes(path: Path, encoding: str | None = None) -> tuple[list[str], Co
         names.append(match["name"] if match else line)
         if match:
             channels = list(bytes.fromhex(match["hex"])) if match["hex"] else [int(match[key]) for key in "rgb"]
-            colour = int(_pack(np.array(channels)))
+            colour = int(pack(np.array(channels)))
             if max(channels) > 255 or colour in colours:
                 raise UserError(f"{path}: the colour in '{line}' is above 255 or is listed twice.")
             colours[colour] = index
@@ -60,13 +60,13 @@ def read_ids(
             values = np.asarray(mask) if mask.mode[0] in "IF" else np.asarray(mask.convert("RGB")).max(2)
             return np.where(values >= threshold, VOID, 0).astype(np.uint16), turned
         if mask.mode in ("P", "PA"):
-            ids = _palette_ids(mask, len(names), colours)
+            ids = palette_ids(mask, len(names), colours)
         elif mask.mode in ("RGB", "RGBA", "CMYK"):
-            ids = _colour_ids(np.asarray(mask.convert("RGB")), colours)
+            ids = colour_ids(np.asarray(mask.convert("RGB")), colours)
         else:
             ids = np.asarray(mask.getchannel(0) if mask.mode == "LA" else mask)
             if mask.mode == "L" and colours:  # an optimiser may have turned a black, grey and white file grey
-                ids = _by_colour(ids.astype(np.int32) * 0x010101, colours, otherwise=ids)
+                ids = by_colour(ids.astype(np.int32) * 0x010101, colours, otherwise=ids)
         if ids.dtype == bool:  # True is stored as 255
             return (ids.view(np.uint8) > 0).astype(np.uint16), turned
         if ids.min() < 0 or ids.max() > LARGEST_ID or (ids.dtype.kind == "f" and (ids % 1).any()):
@@ -80,11 +80,11 @@ def turn_like_photo(ids: np.ndarray, photo_orientation: int) -> np.ndarray:
     return np.asarray(ImageOps.exif_transpose(mask))
 
 
-def _pack(rgb: np.ndarray) -> np.ndarray:
+def pack(rgb: np.ndarray) -> np.ndarray:
     return (rgb[..., 0].astype(np.int32) << 16) | (rgb[..., 1].astype(np.int32) << 8) | rgb[..., 2]
 
 
-def _by_colour(packed: np.ndarray, colours: Colours, otherwise: np.ndarray | None) -> np.ndarray:
+def by_colour(packed: np.ndarray, colours: Colours, otherwise: np.ndarray | None) -> np.ndarray:
     present = np.unique(packed)
     unknown = [colour for colour in present.tolist() if colour not in colours]
     if not unknown:
@@ -96,12 +96,12 @@ def _by_colour(packed: np.ndarray, colours: Colours, otherwise: np.ndarray | Non
     raise ValueError(f"the colour {colour} {table}: give each class a line 'name R G B' in classes.txt")
 
 
-def _colour_ids(rgb: np.ndarray, colours: Colours) -> np.ndarray:
+def colour_ids(rgb: np.ndarray, colours: Colours) -> np.ndarray:
     grey = (rgb == rgb[..., :1]).all()
-    return _by_colour(_pack(rgb), colours, otherwise=rgb[..., 0] if grey else None)
+    return by_colour(pack(rgb), colours, otherwise=rgb[..., 0] if grey else None)
 
 
-def _palette_ids(mask: Image.Image, classes: int, colours: Colours) -> np.ndarray:
+def palette_ids(mask: Image.Image, classes: int, colours: Colours) -> np.ndarray:
     indices = np.asarray(mask.getchannel(0) if mask.mode == "PA" else mask)
     palette = np.zeros((256, 3), np.uint8)
     entries = np.reshape(mask.getpalette() or [], (-1, 3))
@@ -112,7 +112,7 @@ def _palette_ids(mask: Image.Image, classes: int, colours: Colours) -> np.ndarra
     distinct_greys = (palette == greys[:, None]).all() and len(np.unique(greys[used])) == len(used)
     renumbered = distinct_greys and ((greys <= max(classes, 63)) | (greys == VOID)).all()
     ids = greys[indices] if renumbered else indices
-    return _by_colour(_pack(palette)[indices], colours, otherwise=ids) if colours else ids
+    return by_colour(pack(palette)[indices], colours, otherwise=ids) if colours else ids
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from common._core.errors import UserError, a_few
 from common.data import folders
 from common.data.cache import Writer
 from common.data.text import open_text
-from common.errors import UserError, _some
 
 VOC = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
@@ -65,16 +65,16 @@ def find_pairs(
     files = (
         [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)] if root.is_dir() else []
     )
-    for top in dict.fromkeys([root, *folders._wrappers(root)]):
+    for top in dict.fromkeys([root, *folders.wrappers(root)]):
         for layout in [Layout("--images and --masks", images, masks)] if images and masks else LAYOUTS:
             prefix = "" if top == root else f"{top.relative_to(root)}/"
-            found_masks = _match(prefix, layout.masks, files)
+            found_masks = matching(prefix, layout.masks, files)
             taken = {name for names in found_masks.values() for name in names}
-            found_images = _match(prefix, layout.images, [f for f in files if f not in taken]) if taken else {}
+            found_images = matching(prefix, layout.images, [f for f in files if f not in taken]) if taken else {}
             if found_images.keys() & found_masks.keys():
-                pairs = _pair(layout, top, found_images, found_masks, writer, problems)
+                pairs = pair_up(layout, top, found_images, found_masks, writer, problems)
                 used = {name for _, *names in pairs for name in names}
-                writer.skipped += folders._topmost([name for name in files if name not in used], used)
+                writer.skipped += folders.topmost([name for name in files if name not in used], used)
                 for split, *_ in pairs:
                     writer.origins.setdefault(split, f"{top / layout.images} ({layout.name})")
                 return layout, top, pairs
@@ -84,11 +84,11 @@ def find_pairs(
         + (f" by --images {images} and --masks {masks}" if images else "")
         + ". "
         "Describe the layout, as in --images 'photos/{split}/{id}.jpg' --masks 'gt/{split}/{id}_ids.png'."
-        f"\nIts images include: {_some(examples, 6) or 'none'}"
+        f"\nIts images include: {a_few(examples, 6) or 'none'}"
     )
 
 
-def _match(prefix: str, pattern: str, files: list[str]) -> Found:
+def matching(prefix: str, pattern: str, files: list[str]) -> Found:
     """A pattern without a suffix takes any image's."""
     stem, suffix = re.fullmatch(r"(?:\./)?(.*?)(\.\*|\.[A-Za-z]{3,4})?", pattern).groups()  # type: ignore[union-attr]
     expression = re.escape(prefix)
@@ -100,7 +100,7 @@ def _match(prefix: str, pattern: str, files: list[str]) -> Found:
             expression += {"**/": "(?:.*/)?", "*": "[^/]*"}.get(piece, re.escape(piece))
     regex = re.compile(expression + (r"\.\w+" if suffix in (None, ".*") else re.escape(suffix)), re.IGNORECASE)
     matches = [(match, name) for name in files if (match := regex.fullmatch(folders.clean(name)))]
-    splits = folders._name_splits({match["split"] for match, _ in matches}) if "{split}" in pattern else None
+    splits = folders.name_splits({match["split"] for match, _ in matches}) if "{split}" in pattern else None
     found: Found = {}
     for match, name in matches:
         if split := "train" if splits is None else splits.get(match["split"]):
@@ -108,7 +108,7 @@ def _match(prefix: str, pattern: str, files: list[str]) -> Found:
     return found
 
 
-def _pair(layout: Layout, top: Path, images: Found, masks: Found, writer: Writer, problems: list[str]) -> list[Pair]:
+def pair_up(layout: Layout, top: Path, images: Found, masks: Found, writer: Writer, problems: list[str]) -> list[Pair]:
     if ("{split}" in layout.images) != ("{split}" in layout.masks):
         raise UserError("put {split} into both --images and --masks, or into neither.")
     with_masks = {split for split, _ in masks} - ({"test"} if layout.hidden_test else set())
@@ -118,7 +118,7 @@ def _pair(layout: Layout, top: Path, images: Found, masks: Found, writer: Writer
         {key: v for key, v in each.items() if key[0] in with_masks | {"train"}} for each in (images, masks)
     )
     splits = {key: key[0] for key in images | masks if key in masks or not layout.spare_images}
-    if layout.lists and (listed := _listed(top / layout.lists)):
+    if layout.lists and (listed := listed_splits(top / layout.lists)):
         splits = {
             ("train", name): split for name, split in listed.items() if ("train", name) in masks or split != "test"
         }
@@ -134,7 +134,7 @@ def _pair(layout: Layout, top: Path, images: Found, masks: Found, writer: Writer
     return pairs
 
 
-def _listed(folder: Path) -> dict[str, str]:
+def listed_splits(folder: Path) -> dict[str, str]:
     """Each id's split. trainval.txt gives the training split only where there is no train.txt."""
     files = {"train": folder / ("train.txt" if (folder / "train.txt").exists() else "trainval.txt")}
     listed: dict[str, str] = {}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import zlib
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from common._core.errors import UserError, a_few, refuse_if_any
 from common.data import hub, parallel
 from common.data._images import pictures
 from common.data._images.pictures import File, opened, upright_size
-from common.data._images.reader import _measure_range
+from common.data._images.reader import measure_range
 from common.data._masks import classes, layouts
 from common.data._masks import ids as masks
+from common.data._options import ReadOptions
 from common.data.cache import Writer
-from common.data.splits import _first_reading, _scored_spec
-from common.errors import UserError, _some, refuse_if_any
 from common.metrics import IGNORE
-from common.options import _later_value
 
 FEWEST_PIXELS = 16  # of a class, in all masks together
 
@@ -30,28 +28,28 @@ Listing = tuple[Callable[[], Iterator[Sample]], int]
 ReadIds = Callable[[File], tuple[np.ndarray, bool]]
 
 
-def decode(writer: Writer, source: hub.Source, args: Namespace) -> None:
+def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     problems: list[str] = []
-    images, mask_pattern = _later_value(args, "images"), _later_value(args, "masks")
+    images, mask_pattern = options.images, options.masks
     layout, top = None, source
     with contextlib.ExitStack() as stack:
         if not images and hub.is_dataset(source):
-            listing = _from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), args, writer)
+            listing = from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), options, writer)
         else:
             root = Path(str(source))
             layout, top, pairs = layouts.find_pairs(root, images, mask_pattern, writer, problems)
             listing = lambda: ((split, image, root / image, m, root / m) for split, image, m in pairs), len(pairs)
-        read_ids, labelling, deep = _survey(listing, top, layout, args, writer)
-        spec = _scored_spec(args) or {
+        read_ids, labelling, deep = survey(listing, top, layout, options, writer)
+        spec = options.model_spec or {
             "classes": labelling.classes,
             "mask_ids": labelling.mask_ids,
-            "image_size": args.image_size or _default_size(listing[0](), args.longest_side),
+            "image_size": options.image_size or default_size(listing[0](), options.longest_side),
             "channels": 3,
-            **({"pixel_range": _measure_range(*listing)} if deep and not _first_reading(args) else {}),
+            **({"pixel_range": measure_range(*listing)} if deep and options.strict else {}),
         }
         (samples, total), size = listing, spec["image_size"]
         writer.require_room(total * size[0] * size[1] * 5)
-        read = functools.partial(_read, size, spec.get("pixel_range"), not _first_reading(args), read_ids, labelling)
+        read = functools.partial(read_sample, size, spec.get("pixel_range"), options.strict, read_ids, labelling)
         for (split, name, *_), arrays in parallel.map_samples(
             read, samples(), total, "Decoding", parallel.chunk_for(size)
         ):
@@ -65,17 +63,15 @@ def decode(writer: Writer, source: hub.Source, args: Namespace) -> None:
     writer.close(spec, [])
 
 
-def _survey(
-    listing: Listing, top: hub.Source, layout: layouts.Layout | None, args: Namespace, writer: Writer
+def survey(
+    listing: Listing, top: hub.Source, layout: layouts.Layout | None, options: ReadOptions, writer: Writer
 ) -> tuple[ReadIds, masks.Labelling, bool]:
     """What an id means depends on all the masks, so they are read once before they are decoded."""
-    names, colours, by_id = (
-        classes.listed(top, _later_value(args, "encoding")) if isinstance(top, Path) else ([], {}, {})
-    )
-    threshold, (samples, total) = _later_value(args, "mask_threshold"), listing
+    names, colours, by_id = classes.listed(top, options.encoding) if isinstance(top, Path) else ([], {}, {})
+    threshold, (samples, total) = options.mask_threshold, listing
     for alpha in False, True:
         read_ids = functools.partial(masks.read_ids, names=names, colours=colours, threshold=threshold, alpha=alpha)
-        surveyed = parallel.map_samples(functools.partial(_look_at, read_ids), samples(), total, "Checking", 8)
+        surveyed = parallel.map_samples(functools.partial(look_at, read_ids), samples(), total, "Checking", 8)
         found = [result for _, result in surveyed if not isinstance(result, ValueError)]
         id_sets = {frozenset(counts) for counts, _, _ in found}
         if any(len(ids) > 1 for ids in id_sets) or not any(transparent for _, transparent, _ in found):
@@ -83,38 +79,38 @@ def _survey(
     pixels: Counter[int] = Counter()
     for counts, _, _ in found:
         pixels.update(counts)
-    keep_255 = bool(_later_value(args, "keep_255"))
-    labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, args.ignore_index, keep_255)
-    if spec := _scored_spec(args):
+    keep_255 = bool(options.keep_255)
+    labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, options.ignore_index, keep_255)
+    if spec := options.model_spec:
         named = not all(name.isdecimal() for name in labelling.classes) and bool(
             names or by_id or layout and layout.classes
         )
-        labelling = classes.of_scored_model(labelling, named, spec["classes"], spec["mask_ids"], args.ignore_index)
+        labelling = classes.of_scored_model(labelling, named, spec["classes"], spec["mask_ids"], options.ignore_index)
         doubt = doubt if pixels.keys() - {*labelling.mask_ids, masks.VOID} else None
-    if _first_reading(args):
-        labelling = labelling if spec else masks.Labelling.choose(id_sets, names, args.ignore_index)
+    if not options.strict:
+        labelling = labelling if spec else masks.Labelling.choose(id_sets, names, options.ignore_index)
         writer.notes += [doubt] if doubt else []
     elif doubt:
-        raise UserError(f"in {args.data}, {doubt}")
+        raise UserError(f"in {options.data}, {doubt}")
     if len(labelling.classes) > masks.MOST_CLASSES:
-        raise UserError(f"{args.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
+        raise UserError(f"{options.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
     if rare := [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]:
-        writer.notes.append(f"the ids {_some(rare)} have only a few pixels each, yet count as classes in the mIoU.")
+        writer.notes.append(f"the ids {a_few(rare)} have only a few pixels each, yet count as classes in the mIoU.")
     return read_ids, labelling, any(deep for _, _, deep in found)
 
 
-def _look_at(read_ids: ReadIds, *sample: Any) -> tuple[dict[int, int], bool, bool]:
+def look_at(read_ids: ReadIds, *sample: Any) -> tuple[dict[int, int], bool, bool]:
     """The mask's pixels by id, whether it has transparency, and whether the image has more than 8 bits."""
     counts = np.bincount(read_ids(sample[-1])[0].ravel())
     with opened(sample[2]) as image, opened(sample[-1]) as mask:
         return (
             {int(i): int(counts[i]) for i in counts.nonzero()[0]},
             mask.has_transparency_data,
-            pictures._is_deep(image),
+            pictures.is_deep(image),
         )
 
 
-def _read(
+def read_sample(
     size: list[int],
     pixel_range: list[float] | None,
     strict: bool,
@@ -131,7 +127,7 @@ def _read(
         culprit = mask_name
         if strict:
             with opened(mask_file) as mask:
-                pictures._require_whole(mask)
+                pictures.require_whole(mask)
         ids, turned = read_ids(mask_file)
         if ids.shape == (width, height) != (height, width) and not turned and photo_orientation > 4:
             ids = masks.turn_like_photo(ids, photo_orientation)  # it was drawn on the photo as stored
@@ -152,7 +148,7 @@ def _read(
     }
 
 
-def _default_size(samples: Iterator[Sample], longest_side: int) -> list[int]:
+def default_size(samples: Iterator[Sample], longest_side: int) -> list[int]:
     """The first image's shape, made smaller if it is large."""
     for _, _, file, _, _ in samples:
         with contextlib.suppress(ValueError), opened(file) as image:
@@ -161,12 +157,12 @@ def _default_size(samples: Iterator[Sample], longest_side: int) -> list[int]:
     return [longest_side] * 2
 
 
-def _from_dataset(splits: dict[str, Any], args: Namespace, writer: Writer) -> Listing:
+def from_dataset(splits: dict[str, Any], options: ReadOptions, writer: Writer) -> Listing:
     train = splits.get("train", next(iter(splits.values())))
-    image = hub.image_column(train, args.image_column)
+    image = hub.image_column(train, options.image_column)
     others = [name for name, feature in train.features.items() if hub.is_image_column(feature) and name != image]
     usual = ("mask", "label", "annotation", "segmentation", "labels")
-    mask = hub.choose_column(train, args.label_column, others, usual, "--mask-column")
+    mask = hub.choose_column(train, options.label_column, others, usual, "--mask-column")
     for split, rows in list(splits.items()):
         if split != "train" and (mask not in rows.features or rows.data[mask].null_count == len(rows)):
             writer.skip(split, f"the {split} split has no masks, so it is left out.")

@@ -29,12 +29,8 @@ def parse(cells: pd.Series, decimal: str) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def decimal_mark(frame: pd.DataFrame, origin: str, given: str | None) -> str:
-    """The mark under which more cells are numbers. Where both fit but disagree, only the user knows."""
-    delimiter = frame.attrs["delimiter"]
-    if given or delimiter is None:
-        return given or "."
-    cells = pd.concat([column for _, column in frame.head(2000).items()])
+def likelier_mark(cells: pd.Series, delimiter: str, origin: str) -> str:
+    """The decimal mark under which more cells are numbers. Where both fit but disagree, only the user knows."""
     point, comma = parse(cells, "."), parse(cells, ",")
     if lead := np.isnan(comma).sum() - np.isnan(point).sum():
         return "." if lead > 0 else ","

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -18,19 +18,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from common.data._tables import numbers
+from common._core.errors import UserError, a_few, refuse_if_any
+from common.data._tabular import numbers
 from common.data.text import open_text
-from common.errors import UserError, _some, refuse_if_any
 
 CHUNK_ROWS = 20_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
-_NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
+NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 
 csv.field_size_limit(2**24)
 
 
-class _NoColumn(UserError):
+class NoColumn(UserError):
     pass
 
 
@@ -39,42 +39,47 @@ def key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").split()).casefold()
 
 
-def _without_zero_fraction(text: str) -> str:
+def without_zero_fraction(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 
-def _looks_like_date(text: str) -> bool:
+def looks_like_date(text: str) -> bool:
     return bool(re.match(r"\s*(\d{4}-\d\d-\d\d|\d\d?[/.-]\d\d?[/.-]\d{4})", text))
 
 
-def _is_named(name: str) -> bool:
+def is_named(name: str) -> bool:
     """A nameless column is an exported index."""
     return bool(name) and not name.startswith(("unnamed:", "__index_level_"))
 
 
 @dataclass
-class _Table:
+class Table:
+    """Every cell is text."""
+
     origin: str
-    columns: dict[str, pa.ChunkedArray]  # text, by key
-    lines: np.ndarray
+    header: list[str]
+    cells: list[pa.ChunkedArray]
+    lines: np.ndarray  # of each row in its file; in Parquet, the rows from 1
     delimiter: str | None
-    _plain: dict[tuple[str, str], np.ndarray | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.columns = {key(name): column for name, column in zip(self.header, self.cells) if is_named(key(name))}
+        self._plain: dict[tuple[str, str], np.ndarray | None] = {}
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, origin: str) -> "_Table":
-        columns = {name: pa.chunked_array([pa.array(cells, pa.string())]) for name, cells in by_key(frame).items()}
-        return cls(origin, columns, frame.index.to_numpy(), frame.attrs["delimiter"])
+    def of_arrow(cls, table: pa.Table, origin: str, wanted: list[str], first_row: int = 1) -> "Table":
+        check_header(table.schema.names, origin, wanted)
+        return cls(
+            origin, table.schema.names, list(map(as_text, table.columns)), np.arange(len(table)) + first_row, None
+        )
 
     @classmethod
-    def of_arrow(cls, table: pa.Table, origin: str, wanted: list[str]) -> "_Table":
-        _check_header(table.schema.names, origin, wanted)
-        columns = {key(name): _as_text(column) for name, column in zip(table.schema.names, table.columns)}
-        return cls(origin, {n: c for n, c in columns.items() if _is_named(n)}, np.arange(len(table)) + 1, None)
-
-    def frame(self, names: list[str] | None = None, rows: int | None = None) -> pd.DataFrame:
-        frame = pd.DataFrame({name: self.columns[name][:rows].to_pandas() for name in names or self.columns})
-        frame.index, frame.attrs["delimiter"] = self.lines[:rows], self.delimiter
-        return frame
+    def joined(cls, chunks: list["Table"]) -> "Table":
+        cells = [
+            pa.chunked_array([part for each in column for part in each.chunks])
+            for column in zip(*(each.cells for each in chunks))
+        ]
+        return replace(chunks[0], cells=cells, lines=np.concatenate([each.lines for each in chunks]))
 
     def plain_numbers(self, name: str, decimal: str) -> np.ndarray | None:
         """The fast way, for a column with nothing but bare numbers and empty cells."""
@@ -99,69 +104,59 @@ class _Table:
             *itertools.islice(bare, 30),
             *itertools.islice((name for name in self.columns if name not in bare), 100),
         ]
-        return numbers.decimal_mark(self.frame(telling, 2000), self.origin, None)
+        texts = [self.columns[name][:2000].to_pandas().set_axis(self.lines[:2000]) for name in telling]
+        return numbers.likelier_mark(pd.concat(texts), self.delimiter, self.origin)
 
 
-def _read_whole(path: Path, wanted: list[str], encoding: str | None) -> _Table:
-    with _as_user_error(path):
+def read_whole(path: Path, wanted: list[str], encoding: str | None) -> Table:
+    with as_user_error(path):
         if path.suffix.lower() == ".parquet":
-            table = _Table.of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path), wanted)
+            chunks = [Table.of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path), wanted)]
         else:
             with open_text(path, encoding) as file:
-                found = _find_header(file, path, wanted)
-                chunks = _read_delimited(file, path, *found)
-                empty = pd.DataFrame()
-                empty.attrs["delimiter"] = None
-                table = _read_clean(file, path, *found) or _Table.of(pd.concat(list(chunks) or [empty]), str(path))
-    if not len(table.lines):
+                found = find_header(file, path, wanted)
+                clean = read_clean(file, path, *found)
+                chunks = [clean] if clean else list(read_delimited(file, path, *found))
+    if not (chunks and len(chunks[0].lines)):
         raise UserError(f"{path} has a header and no rows.")
-    return table
+    return Table.joined(chunks)
 
 
-def read_chunks(path: Path, wanted: list[str], encoding: str | None = None) -> Iterator[pd.DataFrame]:
-    """The header is the row that has the `wanted` names. Each chunk's index holds line numbers (Parquet: rows
-    from 1), and its `attrs` the delimiter."""
-    with _as_user_error(path):
+def read_chunks(path: Path, wanted: list[str], encoding: str | None = None) -> Iterator[Table]:
+    """The header is the row that has the `wanted` names."""
+    with as_user_error(path):
         if path.suffix.lower() != ".parquet":
             with open_text(path, encoding) as file:
-                yield from _read_delimited(file, path, *_find_header(file, path, wanted))
+                yield from read_delimited(file, path, *find_header(file, path, wanted))
             return
         done = 0
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
-            yield from_arrow(batch, str(path), wanted, first_row=done + 1)
+            yield Table.of_arrow(pa.table(batch), str(path), wanted, first_row=done + 1)
             done += len(batch)
 
 
 @contextlib.contextmanager
-def _as_user_error(path: Path) -> Iterator[None]:
+def as_user_error(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
         raise UserError(f"cannot read {path} as a table: {str(error)[:300]}") from None
 
 
-def from_arrow(table: pa.Table | pa.RecordBatch, origin: str, wanted: list[str], first_row: int = 1) -> pd.DataFrame:
-    _check_header(table.schema.names, origin, wanted)
-    columns = {name: _as_text(column).to_pandas() for name, column in zip(table.schema.names, table.columns)}
-    frame = pd.DataFrame(columns).set_axis(range(first_row, first_row + len(table)))
-    frame.attrs["delimiter"] = None
-    return frame
-
-
-def _as_text(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     try:
         return column.cast(pa.string()).fill_null("")
     except pa.ArrowException:  # lists, structs and binary
         return pa.chunked_array([list(map(str, column.to_pylist()))], pa.string())
 
 
-def _rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def rows_of(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     file.seek(0)
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
     return ((reader.line_num, row) for row in reader if "".join(row).strip().strip("\x1a"))
 
 
-def _find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
+def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
     """The delimiter, and the header's line and names: those of the row with the most of the wanted ones."""
     wanted_keys = set(map(key, wanted))
 
@@ -171,7 +166,7 @@ def _find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int,
 
     start = list(itertools.islice(file, 1))
     depth = max(3, min(HEADER_WITHIN_ROWS, 200_000 // (1 + len("".join(start)))))  # wide tables have long lines
-    tops = {delimiter: list(itertools.islice(_rows(file, delimiter), depth)) for delimiter in DELIMITERS + " "}
+    tops = {delimiter: list(itertools.islice(rows_of(file, delimiter), depth)) for delimiter in DELIMITERS + " "}
     candidates = [(delimiter, line, row) for delimiter, rows in tops.items() for line, row in rows]
     if not candidates:
         raise UserError(f"{path} is empty.")
@@ -182,23 +177,23 @@ def _find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int,
     header = [cell.strip().lstrip("\ufeff") for cell in header]
     while len(header) > 1 and not header[-1]:
         header.pop()
-    if _is_data(header, [row for line, row in tops[delimiter] if line != header_line]):
+    if is_data(header, [row for line, row in tops[delimiter] if line != header_line]):
         raise UserError(f"{path} has no header: its first rows are data. Add a first line that names the columns.")
-    _check_header(header, str(path), wanted)
+    check_header(header, str(path), wanted)
     return delimiter, header_line, header
 
 
-def _is_data(header: list[str], others: list[list[str]]) -> bool:
+def is_data(header: list[str], others: list[list[str]]) -> bool:
     """It has numbers that are no mere count of the columns, and each of its words recurs in its column."""
-    digits = [cell for cell in header if _NUMBER.fullmatch(cell)]
+    digits = [cell for cell in header if NUMBER.fullmatch(cell)]
     if not digits or digits in ([str(n + first) for n in range(len(digits))] for first in (0, 1)) and len(digits) > 1:
         return False
-    words = [(index, cell) for index, cell in enumerate(header) if not _NUMBER.fullmatch(cell)]
+    words = [(index, cell) for index, cell in enumerate(header) if not NUMBER.fullmatch(cell)]
     return all(any(row[index : index + 1] == [cell] for row in others) for index, cell in words)
 
 
-def _read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> _Table | None:
-    """Many times faster than `_read_delimited`, which takes over unless each line is simply one row."""
+def read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Table | None:
+    """Many times faster than `read_delimited`, which takes over unless each line is simply one row."""
     file.seek(0)
     body = ("".join(itertools.islice(file, header_line)) and file.read()).rstrip("\r\n").encode()
     spaced_quote = b'"' in body and re.search(re.escape(delimiter.encode()) + b' +"', body)  # `in` is far quicker
@@ -220,24 +215,19 @@ def _read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, head
         pa.array(["", header[0].lower(), "\ufeff" + header[0].lower()]),
     )
     suspects = table.filter(suspect).to_pandas().values.tolist() if pc.any(suspect).as_py() else []
-    if len(table) != body.count(b"\n") + 1 or any(
-        not "".join(row).strip() or _repeats(row, header) for row in suspects
-    ):
+    if len(table) != body.count(b"\n") + 1 or any(not "".join(row).strip() or repeats(row, header) for row in suspects):
         return None
-    columns = {key(name): column for name, column in zip(header, table.columns) if _is_named(key(name))}
-    return _Table(str(path), columns, np.arange(len(table)) + header_line + 1, delimiter)
+    return Table(str(path), header, table.columns, np.arange(len(table)) + header_line + 1, delimiter)
 
 
-def _repeats(row: list[str], header: list[str]) -> bool:
+def repeats(row: list[str], header: list[str]) -> bool:
     """Joined exports repeat the header."""
     return all(key(cell) == key(name) for cell, name in zip(row, header)) and len(row) >= len(header)
 
 
-def _read_delimited(
-    file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]
-) -> Iterator[pd.DataFrame]:
+def read_delimited(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Iterator[Table]:
     width = len(header)
-    body = ((line, row) for line, row in _rows(file, delimiter) if line > header_line and not _repeats(row, header))
+    body = ((line, row) for line, row in rows_of(file, delimiter) if line > header_line and not repeats(row, header))
     while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
         ragged = [
             f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
@@ -245,19 +235,12 @@ def _read_delimited(
             if len(row) < width or "".join(row[width:]).strip()
         ]
         refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns, but:")
-        frame = pd.DataFrame([row[:width] for row in chunk.values()], index=list(chunk), columns=header)
-        frame.attrs["delimiter"] = delimiter
-        yield frame
+        cells = [pa.chunked_array([[row[index] for row in chunk.values()]], pa.string()) for index in range(width)]
+        yield Table(str(path), header, cells, np.array(list(chunk)), delimiter)
 
 
-def _check_header(header: list[str], origin: str, wanted: list[str]) -> None:
+def check_header(header: list[str], origin: str, wanted: list[str]) -> None:
     names = Counter(key(name) for name in header if key(name))
     if missing := [name for name in wanted if key(name) not in names]:
-        raise _NoColumn(f"{origin} has no column {_some(missing)}. Its columns seem to be: {_some(header, 20)}")
+        raise NoColumn(f"{origin} has no column {a_few(missing)}. Its columns seem to be: {a_few(header, 20)}")
     refuse_if_any([name for name, count in names.items() if count > 1], f"{origin} has several columns called:")
-
-
-def by_key(frame: pd.DataFrame) -> pd.DataFrame:
-    """The named columns under their keys."""
-    keyed = frame.set_axis([key(name) for name in frame.columns], axis=1)
-    return keyed.loc[:, [_is_named(name) for name in keyed.columns]]

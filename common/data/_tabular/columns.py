@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from common.data._tables import cells, numbers
-from common.data._tables.cells import _Table
-from common.errors import MOST_LISTED, UserError, _some
+from common._core.errors import MOST_LISTED, UserError, a_few
+from common.data._tabular import cells, numbers
+from common.data._tabular.cells import Table
 
 MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
 DAY_FIRST = [f"%d{mark}%m{mark}%Y{time}" for mark in "/.-" for time in ("", " %H:%M", " %H:%M:%S")]
@@ -28,19 +28,19 @@ Values = Any  # floats with NaN for gaps, or a pd.Categorical with "" for them
 class Typing:
     """Reads one file's columns. Cells that are not what their column needs go to `problems`."""
 
-    def __init__(self, table: _Table, decimal: str, missing: Sequence[str], problems: list[str]) -> None:
+    def __init__(self, table: Table, decimal: str, missing: Sequence[str], problems: list[str]) -> None:
         self.table, self.decimal, self.problems = table, decimal, problems
         self.missing = {cells.key(value) for value in missing}
         self.missing_numbers: Any = numbers.parse(pd.Series(list(missing), dtype=str), ".") if missing else []
 
-    def _distinct(self, name: str) -> tuple[pd.Series, np.ndarray, np.ndarray]:
+    def distinct(self, name: str) -> tuple[pd.Series, np.ndarray, np.ndarray]:
         """The different texts, which of them are gaps, and which of them each row has."""
         encoded = self.table.columns[name].combine_chunks().dictionary_encode()
         texts = encoded.dictionary.to_pandas()
         gaps = numbers.is_missing(texts) | (texts.map(cells.key).isin(self.missing) if self.missing else False)
         return texts, gaps.to_numpy(), encoded.indices.to_numpy()
 
-    def _report(self, name: str, wrong: np.ndarray, kind: str) -> None:
+    def report(self, name: str, wrong: np.ndarray, kind: str) -> None:
         unit, rows = "line" if self.table.delimiter else "row", np.flatnonzero(wrong)
         for row in rows[:MOST_LISTED].tolist():
             cell = self.table.columns[name][row].as_py()[:40]
@@ -51,7 +51,7 @@ class Typing:
     def is_numeric(self, name: str) -> bool:
         if self.table.plain_numbers(name, self.decimal) is not None:
             return True
-        texts, gaps, rows = self._distinct(name)
+        texts, gaps, rows = self.distinct(name)
         return (
             2 * (numbers.plain_numbers(texts, self.decimal).notna().to_numpy() & ~gaps)[rows].sum()
             >= (~gaps)[rows].sum()
@@ -59,28 +59,28 @@ class Typing:
 
     def numbers(self, name: str) -> np.ndarray:
         if (values := self.table.plain_numbers(name, self.decimal)) is None:
-            texts, gaps, rows = self._distinct(name)
+            texts, gaps, rows = self.distinct(name)
             parsed = np.where(gaps, np.nan, numbers.parse(texts, self.decimal))
-            self._report(name, (np.isnan(parsed) & ~gaps)[rows], "a number")
+            self.report(name, (np.isnan(parsed) & ~gaps)[rows], "a number")
             values = parsed[rows]
         return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
 
     def categories(self, name: str, whole_numbers: bool) -> pd.Categorical:
         """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap."""
-        texts, gaps, rows = self._distinct(name)
-        keys = [cells._without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
+        texts, gaps, rows = self.distinct(name)
+        keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
         return pd.Categorical(["" if gap or key in self.missing else key for key, gap in zip(keys, gaps)])[rows]
 
     def date_format(self, name: str) -> str | None:
-        texts, gaps, _ = self._distinct(name)
+        texts, gaps, _ = self.distinct(name)
         texts = texts[~gaps].str.strip()
         if not len(texts) or texts.head(100).str.contains(r"\d[-/. ]\w+[-/., ]+\d").mean() < 0.5:
             return None
         readings = {
             each: days
             for each in DATE_FORMATS
-            if np.isfinite(_days(texts.head(100), each)).mean() > 0.5
-            for days in [_days(texts, each)]
+            if np.isfinite(days_since_1970(texts.head(100), each)).mean() > 0.5
+            for days in [days_since_1970(texts, each)]
         }
         fits = {each: np.isfinite(days).sum() for each, days in readings.items()}
         best = [each for each in fits if fits[each] == max(fits.values())]
@@ -96,10 +96,10 @@ class Typing:
         return best[0] if best else None
 
     def days(self, name: str, date_format: str) -> np.ndarray:
-        texts, gaps, rows = self._distinct(name)
-        days = _days(texts.str.strip(), date_format)
-        days = np.where(gaps, np.nan, np.where(np.isnan(days), _days(texts.str.strip(), "ISO8601"), days))
-        self._report(name, (np.isnan(days) & ~gaps)[rows], f"a date in the form {date_format}")
+        texts, gaps, rows = self.distinct(name)
+        days = days_since_1970(texts.str.strip(), date_format)
+        days = np.where(gaps, np.nan, np.where(np.isnan(days), days_since_1970(texts.str.strip(), "ISO8601"), days))
+        self.report(name, (np.isnan(days) & ~gaps)[rows], f"a date in the form {date_format}")
         return days[rows]
 
     def read(self, column: Column) -> Values:
@@ -112,7 +112,7 @@ class Typing:
         )
 
 
-def _days(texts: pd.Series, date_format: str) -> np.ndarray:
+def days_since_1970(texts: pd.Series, date_format: str) -> np.ndarray:
     """Since 1970."""
     moments = pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
     return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
@@ -159,13 +159,13 @@ def widths(columns: list[Column]) -> list[int]:
     ]
 
 
-def features(frame: Mapping[str, Values] | pd.DataFrame, columns: list[Column]) -> np.ndarray:
+def features(frame: Mapping[str, Values], columns: list[Column]) -> np.ndarray:
     """A gap in a number becomes the mean, and is flagged. A category never seen in training is all zeros."""
     rows = []
     for column in columns:
         values = frame[column["name"]]
         if "categories" in column:
-            rows += list(_codes(values, column) == np.arange(len(column["categories"]))[:, None])
+            rows += list(codes(values, column) == np.arange(len(column["categories"]))[:, None])
             continue
         gaps = np.isnan(values := np.asarray(values))
         rows.append(np.where(gaps | column.get("constant", False), 0, (values - column["mean"]) / column["std"]))
@@ -181,7 +181,7 @@ def cycles(days: np.ndarray) -> list[bool]:
     return [bool(np.nanmax(days) - np.nanmin(days) > 365), varies(np.floor(days) % 7), varies(days % 1)]
 
 
-def _codes(values: Values, column: Column) -> np.ndarray:
+def codes(values: Values, column: Column) -> np.ndarray:
     values = pd.Categorical(values)
     return pd.Index(column["categories"], dtype=str).get_indexer(values.categories)[values.codes]
 
@@ -190,11 +190,11 @@ def mostly_unseen(frame: Mapping[str, Values], columns: list[Column], origin: st
     notes = []
     for column in (column for column in columns if "categories" in column):
         values = frame[column["name"]]
-        unseen = (_codes(values, column) < 0) & (values != "")
+        unseen = (codes(values, column) < 0) & (values != "")
         if 2 * unseen.sum() > (values != "").sum():
             notes.append(
                 f"{origin}: {unseen.mean():.0%} of the column {column['name']} are categories that the model has not "
-                f"learnt ({_some(values[unseen].unique(), 3)}, against {_some(column['categories'], 3)})."
+                f"learnt ({a_few(values[unseen].unique(), 3)}, against {a_few(column['categories'], 3)})."
             )
     return notes
 
@@ -211,12 +211,3 @@ def suspect_code(name: str, values: np.ndarray) -> str | None:
                     f"If that stands for a gap, pass --missing {end:.10g}"
                 )
     return None
-
-
-def typed_columns(
-    cells: pd.DataFrame, numeric: list[str], decimal: str, origin: str, problems: list[str]
-) -> pd.DataFrame:
-    """Numbers as floats and categories as keys, with NaN and "" for gaps. Stray words go to `problems`."""
-    typing = Typing(_Table.of(cells, origin), decimal, [], problems)
-    typed = {name: typing.numbers(name) if name in numeric else list(typing.categories(name, False)) for name in cells}
-    return pd.DataFrame(typed, index=cells.index)
