@@ -1,11 +1,23 @@
 """What the scripts share. Nothing here imports a script."""
 
-import os
 import sys
+from typing import TYPE_CHECKING, Any
 
+from common._core import machine  # noqa: F401  (notes the launcher's process id, before the slow imports)
 from common._moved import OldPaths
 
-sys.meta_path.append(OldPaths())  # type: ignore[arg-type]
+if TYPE_CHECKING:
+    from common._core.accelerator import Accelerator
 
-# Read before the slow imports, so that a launcher that dies during them is noticed too.
-PARENT_PID = os.getppid()
+__all__ = ["Accelerator"]
+
+sys.meta_path.insert(0, OldPaths())  # type: ignore[arg-type]
+
+
+def __getattr__(name: str) -> Any:
+    """torch is imported only on first use, so that --help answers at once."""
+    if name != "Accelerator":
+        raise AttributeError(name)
+    from common._core.accelerator import Accelerator
+
+    return Accelerator

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common._system.machine import _processor_has
+from common._core.machine import processor_has
 
 LEAST_WORK = 2**23  # multiply-adds; a smaller product does not repay the set-up
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
-    if not (eager_float32(input) and input.numel() * len(weight) >= LEAST_WORK and _onednn_is_faster()):
+    if not (eager_float32(input) and input.numel() * len(weight) >= LEAST_WORK and onednn_is_faster()):
         return F.linear(input, weight)
-    return _Linear.apply(input.reshape(-1, input.shape[-1]), weight).unflatten(0, input.shape[:-1])
+    return Linear.apply(input.reshape(-1, input.shape[-1]), weight).unflatten(0, input.shape[:-1])
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -32,22 +32,22 @@ def eager_float32(input: Tensor) -> bool:
 
 
 @functools.cache
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and _processor_has("AuthenticAMD")
+    return wide and processor_has("AuthenticAMD")
 
 
-def _onednn(input: Tensor, weight: Tensor) -> Tensor:
+def onednn(input: Tensor, weight: Tensor) -> Tensor:
     # With a weight whose rows have gaps, it falls back to a kernel that is a hundred times slower.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
 
 
-class _Linear(torch.autograd.Function):
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(input, weight)
-        return _onednn(input, weight)
+        return onednn(input, weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:

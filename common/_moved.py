@@ -1,40 +1,43 @@
-"""Keeps released import paths working: each gives the very module that has since moved."""
+"""Keeps released import paths working: each gives the module that has its names now."""
 
 import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-MOVED = {
-    "common.checkpoint": "common.run._checkpoint",
-    "common.journal": "common.run._history",
-    "common.meetings": "common.run._meetings",
-    "common.report": "common.run._report",
-    "common.run_folder": "common.run._folder",
-    "common.files": "common._system.files",
-    "common.machine": "common._system.machine",
-    "common.progress": "common._system.progress",
-    "common.stopping": "common._system.signals",
-    "common.together": "common._system.leader",
-    "common.data.classification": "common.data._images.reader",
-    "common.data.pictures": "common.data._images.pictures",
-    "common.data.torchvision_folders": "common.data._images.torchvision_folders",
-    "common.data.segmentation": "common.data._masks.reader",
-    "common.data.masks": "common.data._masks.ids",
-    "common.data.tabular": "common.data._tables.reader",
-    "common.data.tables": "common.data._tables.cells",
-    "common.data.numbers": "common.data._tables.numbers",
+OLD_PATHS = {
+    "_core.files": "files _system.files",
+    "_core.console": "progress _system.progress",
+    "_core.group": "together _system.leader",
+    "_released.machine": "machine _system.machine",
+    "_released.launch": "launch",
+    "_released.run": "run",
+    "_released.datasets": "data._datasets",
+    "_released.folder": "checkpoint run_folder",
+    "_released.parts": "journal meetings stopping",
+    "_released.scoring": "report run._report run._stored run._evaluation _system.drawing",
+    "_released.images": "data.classification",
+    "_released.masks": "data.segmentation",
+    "_released.tables": "data.tabular data.tables data.numbers data._tables.cells data._tables.columns "
+    "data._tables.numbers",
+    "data._images.pictures": "data.pictures",
+    "data._images.torchvision_folders": "data.torchvision_folders",
+    "data._masks.ids": "data.masks",
 }
+MOVED = {f"common.{old}": f"common.{new}" for new, paths in OLD_PATHS.items() for old in paths.split()}
+EMPTY_PACKAGES = ("common._system", "common.data._tables")
 
 
 class OldPaths:
     """A finder and loader for `sys.meta_path`."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+        known = name in MOVED or name in EMPTY_PACKAGES
+        return ModuleSpec(name, self, is_package=name in EMPTY_PACKAGES) if known else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+        if module.__name__ in MOVED:
+            sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])

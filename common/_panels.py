@@ -10,13 +10,11 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from common.metrics import IGNORE, ClassificationMetrics, Metrics
-
 COLOURS = {"validation": "#1f6fb2", "right": "#1b7837", "wrong": "#b2182b"}
 MOST_BARS = 24
 
 
-def classification(figure: SubFigure, metrics: ClassificationMetrics, split: str) -> None:
+def classification(figure: SubFigure, metrics: Any, split: str) -> None:
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[7, 5]).flat
     names, (samples, _, hits) = [short(name) for name in metrics.spec["classes"]], metrics._class_counts()
     worst = sorted((hits[label] / count, label) for label, count in samples.items())[:12]
@@ -41,12 +39,12 @@ def classification(figure: SubFigure, metrics: ClassificationMetrics, split: str
         axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
 
 
-def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
+def segmentation(figure: SubFigure, metrics: Any, split: str) -> None:
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[3, 2]).flat
     colours = palette(len(metrics.spec["classes"]))
     grid = blank_grid(left, len(metrics.examples), 3)
     for row, (image, truth, guess) in zip(grid, metrics.examples):
-        for axes, picture in zip(row, (image, colours[truth] * (truth != IGNORE)[..., None], colours[guess])):
+        for axes, picture in zip(row, (image, colours[truth] * (truth >= 0)[..., None], colours[guess])):
             axes.imshow(picture, interpolation="nearest")
     for axes, title in zip(grid[0], ("image", "truth (black: ignored)", "prediction")):
         axes.set_title(title)
@@ -61,7 +59,7 @@ def segmentation(figure: SubFigure, metrics: Metrics, split: str) -> None:
     )
 
 
-def regression(figure: SubFigure, metrics: Metrics, split: str) -> None:
+def regression(figure: SubFigure, metrics: Any, split: str) -> None:
     target = metrics.spec["target"]
     actual, predicted = np.array(metrics.examples, dtype=float).T * target["std"] + target["mean"]
     name, (left, right) = short(target["name"]), figure.subplots(1, 2)
@@ -82,7 +80,7 @@ def palette(classes: int) -> np.ndarray:
 
 def overlay(image: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
     """The image, from 0 to 1, under its classes' colours."""
-    return (0.45 * image + 0.55 * colours[labels]).clip(0, 1) * (labels != IGNORE)[..., None]
+    return (0.45 * image + 0.55 * colours[labels]).clip(0, 1) * (labels >= 0)[..., None]
 
 
 def overlay_with_legend(figure: Figure, image: np.ndarray, labels: np.ndarray, names: list[str]) -> None:

@@ -1,8 +1,7 @@
-"""Exact metrics: each process adds up its own shard, and the sums are combined once.
+"""Exact metrics: each process adds up its own shard, and the sums are combined once."""
 
-`gather_for_metrics` is exact only for per-sample tensors, and deadlocks on uneven shards.
-"""
-
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
 
 IGNORE = -1  # the label of pixels that count for nothing
+_FEW_SAMPLES = 1000  # below this, a score comes with its 95% interval
+_Z = 1.96
 
 
 class Metrics:
@@ -58,6 +59,9 @@ class Metrics:
 
     def scores(self) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _interval(self) -> dict[str, list[float]]:
+        return {}
 
     def merit(self) -> float:
         """Higher is better."""
@@ -105,27 +109,31 @@ class ClassificationMetrics(Metrics):
             top5=(top5 == labels[:, None]).sum().item(),
             pairs=Counter(zip(labels.tolist(), predicted.tolist())),  # a confusion matrix without its zeros
         )
-        kept = Counter((int(label), label == guess) for _, label, guess in self.examples)
-        each = -(-self.most_examples // logits.shape[1])  # for each class, of the right and of the wrong ones
+        # A few candidates for the report from each class, of the right and of the wrong ones.
+        kept = Counter((label, label == guess) for _, label, guess in self.examples)
+        wanted = math.ceil(self.most_examples / logits.shape[1])
         for index, (label, guess) in enumerate(zip(labels.tolist(), predicted.tolist())):
-            if kept[label, label == guess] < each and len(self.examples) < 20 * self.most_examples:
+            if kept[label, label == guess] < wanted and len(self.examples) < 20 * self.most_examples:
                 kept[label, label == guess] += 1
                 self.examples.append((images[index].cpu().numpy().copy(), label, guess))
 
     def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-        """Half of them mistakes, if there are that many, from as many classes as possible and the worst first."""
-        true, _, right = self._class_counts()
-        turns: Counter[Any] = Counter()
+        """Half of them mistakes, if there are that many: those from the worst classes, the rest from the best."""
+        true, _, hits = self._class_counts()
+        worst_first = sorted(true, key=lambda label: hits[label] / true[label])
+        wrong = _class_by_class([each for each in examples if each[1] != each[2]], worst_first)
+        right = _class_by_class([each for each in examples if each[1] == each[2]], worst_first[::-1])
+        mistakes = max(self.most_examples // 2, self.most_examples - len(right))
+        return (wrong[:mistakes] + right)[: self.most_examples]
 
-        def rank(example: tuple[Any, ...]) -> tuple[int, float]:
-            _, label, guess = example
-            turns[label, label == guess] += 1
-            return turns[label, label == guess], right[label] / true[label] * (-1 if label == guess else 1)
-
-        wrong, correct = (sorted((e for e in examples if (e[1] == e[2]) == hit), key=rank) for hit in (False, True))
-        return (wrong[: max(self.most_examples // 2, self.most_examples - len(correct))] + correct)[
-            : self.most_examples
-        ]
+    def _interval(self) -> dict[str, list[float]]:
+        """Wilson's, which holds for few samples and near 100% too."""
+        if not 0 < (samples := self.sums.get("samples", 0)) < _FEW_SAMPLES or "pairs" not in self.sums:
+            return {}
+        hits = self._class_counts()[2].total()
+        centre = (hits + _Z**2 / 2) / (samples + _Z**2)
+        margin = _Z * math.sqrt(hits * (samples - hits) / samples + _Z**2 / 4) / (samples + _Z**2)
+        return {"accuracy": [round(centre - margin, 4), round(centre + margin, 4)]}
 
     def _class_counts(self) -> tuple[Counter[int], Counter[int], Counter[int]]:
         true, predicted, right = Counter[int](), Counter[int](), Counter[int]()
@@ -164,7 +172,9 @@ class SegmentationMetrics(Metrics):
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
         self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
         for scores, truth in zip(logits, full_masks):
-            self.add_sums(**_pixel_counts(class_map(scores, *truth.shape), truth.to(logits.device), len(scores)))
+            counts = _pixel_counts(class_map(scores, *truth.shape), truth.to(logits.device), len(scores))
+            is_few = len(self.sums.get("by_image", [])) < _FEW_SAMPLES
+            self.add_sums(**counts, by_image=[np.stack(list(counts.values()))] * is_few)
         if len(self.examples) < self.most_examples:  # one per batch: neighbours are often frames of one scene
             self._remember(images[:1], masks[:1], logits[:1].argmax(1))
 
@@ -181,6 +191,15 @@ class SegmentationMetrics(Metrics):
             "pixel_accuracy": float(both.sum() / max(1, true.sum())),
             "class_iou": dict(zip(self.spec["classes"], iou)),
         }
+
+    def _interval(self) -> dict[str, list[float]]:
+        if not 2 < len(self.sums.get("by_image", [])) < _FEW_SAMPLES:
+            return {}
+        by_image = np.stack(self.sums["by_image"])
+        true, predicted, both = (by_image.sum(0) - by_image).transpose(1, 0, 2)
+        union = true + predicted - both
+        without_each = (both / union.clip(min=1)).sum(1) / (union > 0).sum(1).clip(min=1)
+        return {"miou": _jackknife(self.scores()["miou"], without_each, lowest=0)}
 
     def draw(self, figure: "SubFigure", split: str) -> None:
         from common import _panels  # matplotlib is slow to import
@@ -211,6 +230,15 @@ class RegressionMetrics(Metrics):
             "r2": 1 - self.sums["squared"] / spread if varies else None,
         }
 
+    def _interval(self) -> dict[str, list[float]]:
+        samples, r2 = len(self.examples), self.scores().get("r2")
+        if not 3 < samples < _FEW_SAMPLES or r2 is None:
+            return {}
+        targets, predictions = np.array(self.examples, dtype=float).T
+        errors, deviations = (predictions - targets) ** 2, (targets - targets.mean()) ** 2
+        spreads = (deviations.sum() - deviations * samples / (samples - 1)).clip(min=1e-12)
+        return {"r2": _jackknife(r2, 1 - (errors.sum() - errors) / spreads, lowest=-math.inf)}
+
     def _merit_of(self, scores: dict[str, Any]) -> float:
         return -scores["rmse"]
 
@@ -218,6 +246,20 @@ class RegressionMetrics(Metrics):
         from common import _panels  # matplotlib is slow to import
 
         _panels.regression(figure, self, split)
+
+
+def _jackknife(score: float, without_each: np.ndarray, lowest: float) -> list[float]:
+    """From the score as it would be without each sample in turn."""
+    margin = _Z * math.sqrt((len(without_each) - 1) * without_each.var())
+    return [round(max(lowest, score - margin), 4), round(min(1.0, score + margin), 4)]
+
+
+def _class_by_class(examples: list[tuple[Any, ...]], labels: list[int]) -> list[tuple[Any, ...]]:
+    """The first example of each class, then the second of each, and so on."""
+    by_class: dict[int, list[tuple[Any, ...]]] = {label: [] for label in labels}
+    for example in examples:
+        by_class[example[1]].append(example)
+    return [each for turn in itertools.zip_longest(*by_class.values()) for each in turn if each is not None]
 
 
 def _pixel_counts(predicted: Tensor, truth: Tensor, classes: int) -> dict[str, np.ndarray]:

@@ -14,6 +14,12 @@ _Product = Callable[[Tensor, Tensor], Tensor]
 
 
 def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    optimizer: Any = _named_optimizer(model, args)
+    optimizer.follows_flags = True  # so results.json may give them as its options
+    return optimizer
+
+
+def _named_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
     weights = [p for p in model.parameters() if p.ndim > 1]
     biases_and_scales = [p for p in model.parameters() if p.ndim <= 1]
     groups: list[dict[str, Any]] = [

@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from common.errors import _first_to_say, warn
+from common._core.errors import first_to_say, warn
 
 Recipes = dict[str, dict[str, Any]]
 
 # Options that leave the updates as they are, so a run may continue under other values.
 BOOKKEEPING = {
-    *("output_dir", "given", "_origin", "log_with", "log_every", "timeout"),
+    *("output_dir", "given", "_parsing", "_origin", "log_with", "log_every", "timeout"),
     *("checkpoint_period", "checkpoint_every_steps", "checkpoint_minutes", "keep_checkpoints"),
 }
 LENGTH = {"epochs", "max_steps"}
@@ -60,7 +60,8 @@ def _criterion(text: str) -> str:
 class Parser(argparse.ArgumentParser):
     """Flags override the recipe, and the recipe overrides the defaults given here."""
 
-    def __init__(self, script: str, description: str | None, recipes: Recipes) -> None:
+    def __init__(self, script: str, description: str | None, recipes: Recipes, scores: Sequence[str] = ()) -> None:
+        """`scores` are those that --best-by may name."""
         rows = (f"  {name}: " + " ".join(f"{k}={v}" for k, v in row.items()) for name, row in recipes.items())
         super().__init__(
             usage="accelerate launch [launch options] %(prog)s [options]",
@@ -70,12 +71,13 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             conflict_handler="resolve",  # a script's own flag replaces one of ours
         )
+        self._scores = scores
         self.recipes = recipes or {"reference": {}}
         self.fallbacks: dict[str, Any] = {"script": Path(script).stem}
         self._file = str(Path(script).absolute())
         self._default_recipe = "reference" if "reference" in self.recipes else next(iter(self.recipes))
         self._topics: dict[str, Any] = {}
-        self._later: dict[argparse.Action, bool] = {}  # whether each shapes the run
+        self._added: dict[argparse.Action, bool] = {}  # flags that some runs lack, and whether each shapes the run
 
         add = partial(self.flag, topic="the run")
         add("--recipe", self._default_recipe, "a named set of defaults, listed below", choices=list(self.recipes))
@@ -85,15 +87,15 @@ class Parser(argparse.ArgumentParser):
         add("--batch-size", None, "most samples per process in one forward pass", type=COUNT)
         add("--global-batch-size", None, "samples per update, on any number of processes", type=COUNT)
         add("--seed", 0, "fixes the first weights, the order and the augmentation", type=number(int, 0, 2**32 - 1))
-        add("--bitwise", False, "the same bytes on any number of processes", action="store_true", later=True)
-        add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT, later=True)
+        add("--bitwise", False, "the same bytes on any number of processes", action="store_true", keeps_folders=True)
+        add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT, keeps_folders=True)
 
         add = partial(self.flag, topic="data")
         add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
         add("--limit-train", None, "use N training samples", type=COUNT)
         add("--limit-eval", None, "use N samples of each evaluation split", type=COUNT)
         add("--val-fraction", 0.0, "share to hold out if there is no validation split", type=number(float, 0, 0.9))
-        add("--workers", 0, "loader processes, for a torch Dataset", type=number(int, 0), shapes_run=False)
+        add("--workers", 0, "processes that fetch batches ahead", type=number(int, 0), shapes_run=False)
 
         add = partial(self.flag, topic="optimisation")
         optimizers = ["sgd", "adam", "adamw", "muon", "muon-sgd"]
@@ -109,8 +111,8 @@ class Parser(argparse.ArgumentParser):
         add("--checkpoint-every-steps", None, "also save every N steps", type=COUNT)
         add("--checkpoint-minutes", 5.0, "also save when the last save is this old", type=AMOUNT)
         add("--keep-checkpoints", 3, "how many to keep", type=COUNT)
-        add("--score-period", 1, "score every N epochs, and after the last", type=COUNT, later=True)
-        add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion, later=True)
+        add("--score-period", 1, "score every N epochs, and after the last", type=COUNT, keeps_folders=True)
+        add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion, keeps_folders=True)
         add("--allow-changed-model", False, "resume although layers differ", action="store_true", shapes_run=False)
         add("--log-every", 20, "steps per line of metrics.jsonl", type=COUNT)
         add("--log-with", None, "also report to an Accelerate tracker, such as tensorboard", metavar="NAME")
@@ -125,20 +127,26 @@ class Parser(argparse.ArgumentParser):
         topic: str = "this script",
         later: bool = False,
         shapes_run: bool = True,
+        keeps_folders: bool = False,
         **details: Any,
     ) -> None:
-        """A flag added `later` than some runs leaves their folders alone while it is at its default.
-        One that does not shape the run may differ when it is continued."""
+        """With `keeps_folders`, released as `later`, the flag leaves the default folders of earlier runs as they are
+        while it is at its default. One that does not shape the run may differ when the run is continued."""
         if "type" in details:
             details.setdefault("metavar", {"int": "N", "Path": "PATH"}.get(details["type"].__name__, "X"))
         if topic not in self._topics:
             self._topics[topic] = self.add_argument_group(topic)
         action = self._topics[topic].add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
         self.fallbacks[action.dest] = default
-        if later or not shapes_run:
-            self._later[action] = shapes_run
-        if shown := self.recipes[self._default_recipe].get(action.dest, default):
+        if keeps_folders or later or not shapes_run:
+            self._added[action] = shapes_run
+        if help != argparse.SUPPRESS and (shown := self.recipes[self._default_recipe].get(action.dest, default)):
             action.help = f"{help} ({self._default_recipe}: {shown})"
+
+    def clipping_flag(self) -> None:
+        self.flag(
+            "--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation", keeps_folders=True
+        )
 
     def image_flags(self) -> None:
         add = partial(self.flag, topic="data")
@@ -158,14 +166,14 @@ class Parser(argparse.ArgumentParser):
         add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
 
     def classifier_flags(self) -> None:
-        add = partial(self.flag, topic="data", later=True)
+        add = partial(self.flag, topic="data", keeps_folders=True)
         add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
         add("--resize", "crop", "cut out the centre, or stretch the whole image", choices=["crop", "stretch"])
         add = partial(add, topic="optimisation")
         add("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=FRACTION)
 
     def mask_flags(self) -> None:
-        add = partial(self.flag, topic="data", later=True)
+        add = partial(self.flag, topic="data", keeps_folders=True)
         add("--images", None, "paths under --data, such as 'photos/{split}/{id}.jpg'", metavar="PATTERN")
         add("--masks", None, "likewise, such as 'gt/{split}/*/{id}_labels.png'", metavar="PATTERN")
         add("--mask-threshold", None, "values from N up are the foreground", type=COUNT)
@@ -177,13 +185,28 @@ class Parser(argparse.ArgumentParser):
         add("--drop", [], "columns to leave out", nargs="+", action="extend", metavar="COLUMN")
         add("--categorical", [], "columns of codes, not amounts", nargs="+", action="extend", metavar="COLUMN")
         add("--decimal", None, "the decimal mark, . or , where a file leaves doubt", choices=[".", ","], metavar="MARK")
-        add("--missing", [], "values that stand for a gap", nargs="+", action="extend", metavar="VALUE", later=True)
-        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction, later=True)
+        add(
+            "--missing",
+            [],
+            "values that stand for a gap",
+            nargs="+",
+            action="extend",
+            metavar="VALUE",
+            keeps_folders=True,
+        )
+        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction, keeps_folders=True)
         self._reader_flags()
 
     def _reader_flags(self) -> None:
         add = partial(self.flag, topic="data")
-        add("--encoding", None, "of text files, if not UTF or Windows-1252", type=encoding, metavar="NAME", later=True)
+        add(
+            "--encoding",
+            None,
+            "of text files, if not UTF or Windows-1252",
+            type=encoding,
+            metavar="NAME",
+            keeps_folders=True,
+        )
         add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
 
     def resnet_flags(self, models: list[str]) -> None:
@@ -193,7 +216,7 @@ class Parser(argparse.ArgumentParser):
         add("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
 
     def error(self, message: str) -> NoReturn:
-        if _first_to_say(message):
+        if first_to_say(message):
             super().error(message)
         self.exit(2)
 
@@ -215,29 +238,39 @@ class Parser(argparse.ArgumentParser):
         args = argparse.Namespace(**self.fallbacks | parsed | recipe | given, given=sorted(given))
 
         # One that a script has replaced has lost its option strings.
-        later = {action.dest: shapes for action, shapes in self._later.items() if action.option_strings}
-        args._origin = {
+        added = {action.dest: shapes for action, shapes in self._added.items() if action.option_strings}
+        args._parsing = {
             "file": self._file,
             "argv": list(argv),
-            "later": {name: self.fallbacks[name] for name, shapes_run in later.items() if shapes_run},
-            "bookkeeping": [name for name, shapes_run in later.items() if not shapes_run],
+            "added": {name: self.fallbacks[name] for name, shapes_run in added.items() if shapes_run},
+            "bookkeeping": [name for name, shapes_run in added.items() if not shapes_run],
         }
-        if _later_value(args, "bitwise") and not (args.batch_size and args.global_batch_size):
+        if _own_flag(args, "bitwise") and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the forward passes")
+        if (best_by := _own_flag(args, "best_by")) and self._scores and best_by[4:] not in self._scores:
+            self.error(f"--best-by {best_by}: the scores are {', '.join(self._scores)}")
         args.output_dir = str(Path(args.output_dir).expanduser()) if args.output_dir else default_output_dir(args)
         return args
 
 
+def warn_of_idle(args: argparse.Namespace, **needs: str | None) -> None:
+    """Each keyword is a flag, with what it would need to have an effect, or None if it has one."""
+    needs.setdefault("momentum", None if args.optimizer.endswith("sgd") else "--optimizer sgd or muon-sgd")
+    needs.setdefault("bitwise_threads", None if args.bitwise else "--bitwise")
+    for name in (name for name in args.given if needs.get(name)):
+        warn(f"--{name.replace('_', '-')} has no effect without {needs[name]}.")
+
+
 def experiment(args: argparse.Namespace) -> dict[str, Any]:
     """The options that shape the run, as they come back from JSON."""
-    skipped = BOOKKEEPING.union(_origin(args)["bookkeeping"])
+    skipped = BOOKKEEPING.union(_parsing(args)["bookkeeping"])
     return json.loads(json.dumps({k: v for k, v in vars(args).items() if k not in skipped}, default=str))
 
 
 def default_output_dir(args: argparse.Namespace) -> str:
     # A longer run continues a shorter one, unless a schedule makes their early steps differ.
     length = LENGTH if args.schedule == "constant" and not args.warmup else {"max_steps"}
-    unused = {name for name, default in _origin(args)["later"].items() if getattr(args, name) == default}
+    unused = {name for name, default in _added(args).items() if getattr(args, name) == default}
     identity = {name: value for name, value in experiment(args).items() if name not in length | unused}
     if args.data and Path(args.data).exists():
         identity["data"] = str(Path(args.data).resolve())
@@ -245,14 +278,25 @@ def default_output_dir(args: argparse.Namespace) -> str:
     return f"runs/{args.script}-{args.recipe}-{digest[:8]}"
 
 
-def _origin(args: argparse.Namespace) -> dict[str, Any]:
-    return getattr(args, "_origin", {"file": "", "argv": [], "later": {}, "bookkeeping": []})
+def _parsing(args: argparse.Namespace) -> dict[str, Any]:
+    return getattr(args, "_parsing", {"file": "", "argv": [], "added": {}, "bookkeeping": []})
 
 
-def _later_value(args: argparse.Namespace, name: str, otherwise: Any = None) -> Any:
-    """The value of one of our later flags. An older script may lack it, or have a flag of its own by that name."""
-    origin = _origin(args)
-    return getattr(args, name) if name in origin["later"] or name in origin["bookkeeping"] else otherwise
+def _added(args: argparse.Namespace) -> dict[str, Any]:
+    """The defaults of the flags that shape a run, and that some runs lack."""
+    return _parsing(args)["added"]
+
+
+def _own_flag(args: argparse.Namespace, name: str, otherwise: Any = None) -> Any:
+    """The value of a flag that an older script may lack, or may have replaced with one of its own."""
+    return getattr(args, name) if name in _added(args) or name in _parsing(args)["bookkeeping"] else otherwise
+
+
+def _shared_by_machines(args: argparse.Namespace) -> dict[str, Any]:
+    """By flag. Paths may differ: the data is compared by content once it is loaded."""
+    local = ("data", "output_dir", "given", "_parsing", "_origin")
+    shared = {name: value for name, value in vars(args).items() if name not in local and not isinstance(value, Path)}
+    return {f"--{name.replace('_', '-')}": value for name, value in shared.items()}
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:

@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common._system.leader import on_main
-from common.data.hub import _reason, within_patience
+from common._core.group import on_main
+from common.data.hub import reason, within_patience
 from common.errors import UserError
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -23,11 +23,11 @@ RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50"
 Weights = dict[str, Tensor]
 
 
-def fetch(args: Namespace, timm: bool = False) -> Weights | None:
-    """Returns the weights, and fills in `args.model`, `args.mean` and `args.std`. Only with `timm` may they be for
-    another architecture than torchvision's ResNets."""
+def read(args: Namespace, timm: bool = False) -> tuple[Weights | None, dict[str, Any]]:
+    """The weights of --pretrained, and the --model, --mean and --std that go with them. Only with `timm` may they be
+    for another architecture than torchvision's ResNets."""
     if args.pretrained in (None, "", "none"):
-        return None
+        return None, {}
     weights, normalisation, named = on_main(lambda: _read(args.pretrained))
     depth = len({name.split(".")[1] for name in weights if name.startswith("layer3.")})
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
@@ -42,11 +42,21 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
         )
     if "model" in args.given and args.model.split(".")[0] != found.split(".")[0]:
         raise UserError(f"--pretrained {args.pretrained} is a {found}, but --model is {args.model}. Leave --model out.")
-    args.model = found
-    for name, values in normalisation.items():
-        if name not in args.given:
-            setattr(args, name, values)
+    return weights, {"model": found} | {name: each for name, each in normalisation.items() if name not in args.given}
+
+
+def fetch(args: Namespace, timm: bool = False) -> Weights | None:
+    """As `read`, but it writes the options into `args`."""
+    weights, implied = read(args, timm)
+    vars(args).update(implied)
     return weights
+
+
+def with_sync_batchnorm(model: nn.Module) -> nn.Module:
+    """torch's conversion would drop the activations that timm keeps inside its BatchNorm layers."""
+    if timm := sys.modules.get("timm"):
+        return timm.layers.convert_sync_batchnorm(model)
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model)
 
 
 def timm_model(name: str, classes: int, size: list[int]) -> nn.Module:
@@ -123,7 +133,7 @@ def _download(name: str) -> Path:
     except Exception as error:
         if isinstance(cached, str):
             return Path(cached)
-        raise UserError(f"cannot get {name} from the Hub ({_reason(error)}). Give a file: --pretrained FILE.") from None
+        raise UserError(f"cannot get {name} from the Hub ({reason(error)}). Give a file: --pretrained FILE.") from None
 
 
 def _architecture(folder: Path) -> str | None:

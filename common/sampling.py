@@ -1,7 +1,6 @@
 """Which samples make up which step. A step depends on the seed and its number, never on the processes."""
 
 import math
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -51,16 +50,6 @@ class StepSampler:
     def __len__(self) -> int:
         steps_left = self.steps_per_epoch - self.first_step % self.steps_per_epoch
         return steps_left * self.processes * self.accumulation
-
-
-def _reseed(*place: int, device: torch.device | None = None) -> None:
-    """Makes whatever is drawn next from torch, NumPy or `random` depend on `place` alone."""
-    seed = hash(place)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes far longer
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    np.random.seed((seed >> 32) & 0xFFFFFFFF)  # other bits than torch's: it is the same kind of generator
-    random.seed(seed)
 
 
 def uniform_draws(keys: Tensor, seed: int, count: int) -> Tensor:

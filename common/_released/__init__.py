@@ -1,0 +1,1 @@
+"""What only programs written against earlier releases need. `common/_moved.py` alone leads here."""
