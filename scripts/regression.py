@@ -13,18 +13,28 @@ from common import options
 
 # fmt: off
 RECIPES: options.Recipes = {
-    "reference": dict(model="mlp", optimizer="sgd", lr=1e-3, batch_size=8, epochs=5),
-    "small-table": dict(model="linear", optimizer="adamw", lr=0.03, weight_decay=0.01, schedule="cosine",
-                        global_batch_size=32, epochs=100, checkpoint_period=20),
-    "table": dict(model="ensemble", hidden=64, dates=True, optimizer="adamw", lr=0.01, weight_decay=0.5, warmup=0.1,
-                  schedule="linear", global_batch_size=256, epochs=30, score_period=5, checkpoint_period=100),
+    "reference": dict(
+        model="mlp",
+        optimizer="sgd", lr=1e-3,
+        batch_size=8, epochs=5,
+    ),
+    "small-table": dict(
+        model="linear",
+        optimizer="adamw", lr=0.03, weight_decay=0.01, schedule="cosine",
+        global_batch_size=32, epochs=100, checkpoint_period=20,
+    ),
+    "table": dict(
+        model="ensemble", hidden=64, dates=True,
+        optimizer="adamw", lr=0.01, weight_decay=0.5, schedule="linear", warmup=0.1,
+        global_batch_size=256, epochs=30, score_period=5, checkpoint_period=100,
+    ),
 }
 # fmt: on
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES)
-    parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
+    parser = options.Parser(__file__, __doc__, RECIPES, scores=["rmse", "mae", "r2", "loss"])
+    parser.clipping_flag()
     parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
     parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
     parser.table_flags()
@@ -36,14 +46,69 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate.utils import set_seed
 from torch import Tensor, nn
 
-from common import launch
-from common.data import Split, load_table
+from common import Accelerator
+from common.data import load_table
 from common.metrics import RegressionMetrics
-from common.optim import build_optimizer
-from common.run import Run
+from common.optim import build_optimizer, learning_rate
+from common.training import Plan, accelerator_arguments
+
+
+def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    if args.model == "mlp":
+        return nn.Sequential(nn.Linear(spec["features"], args.hidden), nn.ReLU(), nn.Linear(args.hidden, 1))
+    if args.model == "linear":
+        return nn.Linear(spec["features"], 1)
+    return Ensemble(spec["features"], args.hidden)
+
+
+def main(args: Namespace) -> None:
+    options.warn_of_idle(args, hidden="a hidden layer" if args.model == "linear" else None)
+    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
+    set_seed(args.seed)
+    data = load_table(args)
+    if args.recipe != "table" and data.source != "synthetic":
+        accelerator.print("--recipe table is likely to score better on a table of your own.")
+    if args.recipe == "table" and "epochs" not in args.given:
+        args.epochs = epochs_for(len(data.train), data.spec["features"], args.epochs)
+
+    model = build_model(args, data.spec)
+    ensemble = model if isinstance(model, Ensemble) else None
+    if ensemble:
+        ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
+    optimizer = build_optimizer(model, args)
+    plan = Plan(accelerator, args, data)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+
+    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
+        model.train()
+        for features, targets, _ in loader:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
+            answers = model(features)  # an ensemble gives several
+            loss = F.mse_loss(answers, targets[:, None].expand_as(answers))
+            if ensemble:
+                loss = loss + ensemble.penalty() / len(data.train)
+            accelerator.backward(loss)
+            if args.clip_grad:
+                accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for split in plan.splits_to_score(epoch):
+            metrics = RegressionMetrics(data.spec)
+            with plan.evaluating(split, metrics) as (network, batches):
+                for features, targets, _ in batches:
+                    metrics.add(network(features).squeeze(1), targets)
+    accelerator.end_training()
+
+
+def epochs_for(rows: int, features: int, usual: int) -> int:
+    """Enough for 80 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
+    steps = -(-rows // 256)
+    return max(1, 80 // steps, min(usual, 4000 * 40 // max(40, features) // steps))
 
 
 class Ensemble(nn.Module):
@@ -87,61 +152,6 @@ class Ensemble(nn.Module):
             hidden = F.relu(layer(hidden) + self.biases[index])
         answers = (hidden * self.heads).sum(2) + self.offsets
         return answers if self.training else answers.mean(1, keepdim=True)
-
-
-def epochs_for(rows: int, features: int, usual: int) -> int:
-    """Enough for 80 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
-    steps = -(-rows // 256)
-    return max(1, 80 // steps, min(usual, 4000 * 40 // max(40, features) // steps))
-
-
-def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
-    if args.model == "ensemble":
-        return Ensemble(spec["features"], args.hidden)
-    if args.model == "linear":
-        return nn.Linear(spec["features"], 1)
-    return nn.Sequential(nn.Linear(spec["features"], args.hidden), nn.ReLU(), nn.Linear(args.hidden, 1))
-
-
-def evaluate(run: Run, split: Split) -> None:
-    metrics = RegressionMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for features, targets, _ in batches:
-            metrics.add(model(features).squeeze(1), targets)
-
-
-def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
-    launch.start(accelerator, args)
-    data = load_table(args)
-    if args.recipe != "table" and data.source != "synthetic":
-        accelerator.print("--recipe table is likely to score better on a table of your own.")
-    if args.recipe == "table" and "epochs" not in args.given:
-        args.epochs = epochs_for(len(data.train), data.spec["features"], args.epochs)
-
-    with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
-        model = network = build_model(args, data.spec)
-        if isinstance(network, Ensemble):
-            network.place_pieces(data.train.some_inputs(2**18), len(data.train))
-        optimizer = build_optimizer(model, args)
-        model, optimizer, train_loader = accelerator.prepare(model, optimizer, run.train_loader())
-
-        for _epoch in run.epochs(model, optimizer):
-            for (features, targets, _), share in run.batches(train_loader):
-                with accelerator.accumulate(model):
-                    answers = model(features)
-                    total = F.mse_loss(answers, targets[:, None].expand_as(answers), reduction="sum")
-                    if isinstance(network, Ensemble):  # each row bears its part of the penalty
-                        total = total / answers.shape[1] + network.penalty() * len(targets) / len(data.train)
-                    loss = total * share
-                    accelerator.backward(loss)
-                    if args.clip_grad and accelerator.sync_gradients:
-                        accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
-                    optimizer.step()
-                    optimizer.zero_grad()
-                run.end_batch(loss)  # logs, saves when due, stops if asked to
-            for split in run.splits_to_score():
-                evaluate(run, split)
 
 
 if __name__ == "__main__":

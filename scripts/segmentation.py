@@ -11,30 +11,45 @@ from typing import Any
 
 from common import options
 
+# A line each for the model, the optimizer, the loss with the augmentation, and the batches.
 # fmt: off
 RECIPES: options.Recipes = {
-    "reference": dict(model="unet", optimizer="adam", lr=1e-3, batch_size=8, epochs=10),
-    "fast": dict(pretrained="timm/resnet18.a1_in1k", longest_side=480, optimizer="adamw", lr=3e-3, weight_decay=0.05,
-                 schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.5, jitter=0.3, class_balance=0.25,
-                 global_batch_size=16, batch_size=8, epochs=35),
-    "accurate": dict(pretrained="timm/resnet18.a1_in1k", fine=True, longest_side=480, optimizer="muon", lr=0.012,
-                     weight_decay=0.05, schedule="linear", warmup=0.1, flip=True, zoom=0.4, crop=0.4, jitter=0.3,
-                     dice=1.0, global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5),
+    "reference": dict(
+        model="unet",
+        optimizer="adam", lr=1e-3,
+        batch_size=8, epochs=10,
+    ),
+    "fast": dict(
+        pretrained="timm/resnet18.a1_in1k", longest_side=480,
+        optimizer="adamw", lr=3e-3, weight_decay=0.05, schedule="linear", warmup=0.1,
+        class_balance=0.25, flip=True, zoom=0.4, crop=0.5, jitter=0.3,
+        global_batch_size=16, batch_size=8, epochs=35,
+    ),
+    "accurate": dict(
+        pretrained="timm/resnet18.a1_in1k", longest_side=480, fine=True,
+        optimizer="muon", lr=0.012, weight_decay=0.05, schedule="linear", warmup=0.1,
+        dice=1.0, flip=True, zoom=0.4, crop=0.4, jitter=0.3,
+        global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5,
+    ),
 }
 # fmt: on
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES)
-    parser.flag("--clip-grad", None, "the largest gradient norm", type=options.AMOUNT, topic="optimisation", later=True)
+    parser = options.Parser(__file__, __doc__, RECIPES, scores=["miou", "pixel_accuracy", "loss"])
+    parser.clipping_flag()
     parser.image_flags()
     parser.mask_flags()
     parser.resnet_flags(["unet", "resnet18", "resnet34", "resnet50"])
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
-    parser.flag("--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, later=True)
-    parser.flag("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction, later=True)
+    parser.flag(
+        "--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, keeps_folders=True
+    )
+    parser.flag(
+        "--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction, keeps_folders=True
+    )
     return parser.resolve(argv)
 
 
@@ -43,32 +58,71 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate.utils import set_seed
 from torch import Tensor, nn
 
-from common import launch, pretrained
+from common import Accelerator, pretrained
 from common.augment import move_masks, preprocess
 from common.data import Split, load_segmentation
 from common.metrics import IGNORE, SegmentationMetrics
-from common.optim import build_optimizer
-from common.run import Run
+from common.optim import build_optimizer, learning_rate
 from common.small_maps import use_matmul_convolutions
+from common.training import Plan, accelerator_arguments
 
 
-def resize_like(features: Tensor, other: Tensor) -> Tensor:
-    return F.interpolate(features, other.shape[2:], mode="bilinear")
+def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    classes = len(spec["classes"])
+    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model, fine=args.fine)
+    return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def double_convolution(inputs: int, outputs: int) -> nn.Module:
-    """With GroupNorm, unlike BatchNorm, a sample's gradient does not depend on its batch."""
-    layers: list[nn.Module] = []
-    for channels in inputs, outputs:
-        layers += [
-            nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
-            nn.GroupNorm(4, outputs),
-            nn.ReLU(inplace=True),
-        ]
-    return nn.Sequential(*layers)
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
+    set_seed(args.seed)
+    weights, implied = pretrained.read(args)
+    vars(args).update(implied)  # the model and the normalisation that go with the weights
+    options.warn_of_idle(args, fine="a ResNet" if args.model == "unet" else None)
+    data = load_segmentation(args)
+    balance = None
+    if args.class_balance:
+        balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
+    # Summed afterwards, since on GPUs the criterion has no deterministic sum of its own.
+    criterion = nn.CrossEntropyLoss(
+        balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="none"
+    )
+
+    model = build_model(args, data.spec)
+    if weights:
+        weights = {name: value for name, value in weights.items() if not (args.fine and name.startswith("layer4"))}
+        pretrained.load_into(model.get_submodule("encoder"), weights)
+    if args.sync_batchnorm:
+        model = pretrained.with_sync_batchnorm(model)
+    optimizer = build_optimizer(model, args)
+    plan = Plan(accelerator, args, data)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+
+    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
+        model.train()
+        for images, masks, keys in loader:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
+            pixels = data.train.count_targets(keys.cpu().numpy()) * args.crop**2  # a crop's labelled ones, on average
+            logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
+            total = criterion(logits, masks).sum()
+            if args.dice:
+                total = total + args.dice * dice_loss(logits, masks)
+            accelerator.backward(total / pixels, count=pixels)
+            if args.clip_grad:
+                accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for split in plan.splits_to_score(epoch):
+            metrics = SegmentationMetrics(data.spec)
+            with plan.evaluating(split, metrics) as (network, batches):
+                for images, masks, keys in batches:
+                    metrics.add(network(preprocess(images, args)), masks, images, split.full_masks(keys))
+    accelerator.end_training()
 
 
 class UNet(nn.Module):
@@ -86,6 +140,22 @@ class UNet(nn.Module):
         for block, skip in zip(reversed(self.up), reversed(skips)):
             features = block(torch.cat([skip, resize_like(features, skip)], dim=1))
         return self.head(features)
+
+
+def resize_like(features: Tensor, other: Tensor) -> Tensor:
+    return F.interpolate(features, other.shape[2:], mode="bilinear")
+
+
+def double_convolution(inputs: int, outputs: int) -> nn.Module:
+    """With GroupNorm, unlike BatchNorm, a sample's gradient does not depend on its batch."""
+    layers: list[nn.Module] = []
+    for channels in inputs, outputs:
+        layers += [
+            nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+            nn.GroupNorm(4, outputs),
+            nn.ReLU(inplace=True),
+        ]
+    return nn.Sequential(*layers)
 
 
 def unit(inputs: int, outputs: int, size: int) -> nn.Module:
@@ -129,12 +199,6 @@ class ResNetPyramid(nn.Module):
         return logits + corrections[:, :, : images.shape[2], : images.shape[3]]
 
 
-def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
-    classes = len(spec["classes"])
-    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model, fine=args.fine)
-    return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
 def class_weights(split: Split, classes: int, power: float) -> Tensor:
     """From up to 1,000 evenly spaced masks, scaled so that the average pixel weighs 1."""
     pixels = torch.zeros(classes)
@@ -154,52 +218,6 @@ def dice_loss(logits: Tensor, masks: Tensor) -> Tensor:
     either = true + (chances @ labelled[..., None])[..., 0]
     misses = (either - 2 * both) / (either + 0.005 * labels.shape[1])  # a class that is absent costs if predicted
     return misses.sum(1) / (true > 0).sum(1).clamp(min=1) @ labelled.sum(1)
-
-
-def evaluate(run: Run, split: Split) -> None:
-    metrics = SegmentationMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for images, masks, keys in batches:
-            metrics.add(model(preprocess(images, run.args)), masks, images, split.full_masks(keys))
-
-
-def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args, all_parameters_used=True))
-    launch.start(accelerator, args)
-    weights = pretrained.fetch(args)
-    data = load_segmentation(args)
-    balance = None
-    if args.class_balance:
-        balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
-    # Summed afterwards, since on GPUs the criterion has no deterministic sum of its own.
-    criterion = nn.CrossEntropyLoss(
-        balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="none"
-    )
-
-    with Run(accelerator, args, data) as run:  # continues from a checkpoint, if there is one
-        model = build_model(args, data.spec)
-        if weights:
-            weights = {name: value for name, value in weights.items() if not (args.fine and name.startswith("layer4"))}
-            pretrained.load_into(model.get_submodule("encoder"), weights)
-        if args.sync_batchnorm:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        optimizer = build_optimizer(model, args)
-        model, optimizer, train_loader = accelerator.prepare(model, optimizer, run.train_loader())
-
-        for _epoch in run.epochs(model, optimizer):
-            for (images, masks, keys), share in run.batches(train_loader):
-                with accelerator.accumulate(model):
-                    logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
-                    total = criterion(logits, masks).sum() + (args.dice and args.dice * dice_loss(logits, masks))
-                    loss = total * (share / args.crop**2)  # `share` is for whole masks
-                    accelerator.backward(loss)
-                    if args.clip_grad and accelerator.sync_gradients:
-                        accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
-                    optimizer.step()
-                    optimizer.zero_grad()
-                run.end_batch(loss)  # logs, saves when due, stops if asked to
-            for split in run.splits_to_score():
-                evaluate(run, split)
 
 
 if __name__ == "__main__":

@@ -1,92 +1,57 @@
-"""The start of a project of your own: here, removing noise from generated signals.
+"""The start of a project of your own. Only the three marked lines differ from an ordinary Accelerate script."""
 
-accelerate launch scripts/template.py
-"""
-
-import sys
-from argparse import Namespace
+import argparse
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
-from torch.optim.lr_scheduler import OneCycleLR
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils.data import Dataset
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from common import launch, options
-from common.data import Data
-from common.metrics import Means
-from common.run import Run
-
-RECIPES: options.Recipes = {"reference": dict(lr=0.01, global_batch_size=64, epochs=5)}
+from common import Accelerator  # CHANGED
 
 
-class NoisyWaves(Dataset):
-    def __init__(self, count: int, noise: float, seed: int) -> None:
-        frequency, phase = torch.rand(2, count, 1, 1, generator=torch.Generator().manual_seed(seed))
-        self.waves, self.noise = torch.sin((0.1 + 0.3 * frequency) * torch.arange(64) + 6.3 * phase), noise
-
-    def __len__(self) -> int:
-        return len(self.waves)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        clean = self.waves[index]  # the run seeds torch, NumPy and `random` for each sample and epoch
-        return {"clean": clean, "noisy": clean + self.noise * torch.randn_like(clean)}
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output-dir")
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--global-batch-size", type=int, default=64)
+    parser.add_argument("--lr", type=float, default=0.01)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args(argv)
 
 
-def build_model() -> nn.Module:
-    hidden = [layer for inputs in (1, 16) for layer in (nn.Conv1d(inputs, 16, 9, padding=4), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Conv1d(16, 1, 9, padding=4))
+def noisy_waves(count: int) -> TensorDataset:
+    frequency, phase = torch.rand(2, count, 1, 1)
+    clean = torch.sin((0.1 + 0.3 * frequency) * torch.arange(64) + 6.3 * phase)
+    return TensorDataset(clean + 0.5 * torch.randn_like(clean), clean)
 
 
-def losses(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """One value per sample."""
-    restored = model(batch["noisy"])
-    return (restored - batch["clean"]).square().mean((1, 2)), 0.1 * restored.diff(2).square().mean((1, 2))
+def main(args: argparse.Namespace) -> None:
+    accelerator = Accelerator(run_dir=args.output_dir, config=vars(args), best="min:error")  # CHANGED
+    torch.manual_seed(args.seed)
+    train = DataLoader(noisy_waves(4096), args.global_batch_size, shuffle=True)
+    validation = DataLoader(noisy_waves(512), args.global_batch_size)
+    model = nn.Sequential(nn.Conv1d(1, 16, 9, padding=4), nn.ReLU(), nn.Conv1d(16, 1, 9, padding=4))
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=args.epochs * len(train))
+    model, optimizer, train, validation, scheduler = accelerator.prepare(model, optimizer, train, validation, scheduler)
 
+    for _epoch in accelerator.epochs(train, args.epochs):  # CHANGED: it resumes
+        model.train()
+        for noisy, clean in train:
+            accelerator.backward(F.mse_loss(model(noisy), clean))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
 
-def parse_args(argv: list[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES)
-    parser.add_argument("--noise", type=float, default=0.5, help="its deviation")
-    return parser.resolve(argv)
-
-
-def main(args: Namespace) -> None:
-    """Keep the lines marked KEEP: each carries a guarantee."""
-    accelerator = Accelerator(**launch.settings(args))  # KEEP: one real group of processes
-    launch.start(accelerator, args)  # KEEP: checks the launch, and sets the seed
-    train, validation = NoisyWaves(4096, args.noise, seed=0), NoisyWaves(512, args.noise, seed=1)
-    data = Data.from_datasets(args, train=train, validation=validation)
-
-    with Run(accelerator, args, data) as run:
-        model = build_model()
-        optimizer = torch.optim.AdamW(model.parameters(), args.lr)
-        scheduler = OneCycleLR(optimizer, args.lr, total_steps=run.schedule_steps)
-        ema = AveragedModel(model, accelerator.device, multi_avg_fn=get_ema_multi_avg_fn(0.9))
-        # KEEP: only what is prepared or registered survives a kill.
-        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, run.train_loader(), scheduler)
-        accelerator.register_for_checkpointing(ema)
-
-        for _epoch in run.epochs(model, optimizer, weights=ema):  # KEEP: resumes
-            for batch, share in run.batches(loader):  # KEEP: the same steps on any number of processes
-                with accelerator.accumulate(model):
-                    fit, roughness = (each.sum() * share for each in losses(model, batch))  # KEEP: a sum, times share
-                    accelerator.backward(fit + roughness)
-                    if accelerator.sync_gradients:  # the update's last forward pass
-                        accelerator.clip_grad_norm_(model.parameters(), 1.0)
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
-                if accelerator.sync_gradients:
-                    ema.update_parameters(model)
-                run.end_batch(fit + roughness, fit=fit)  # KEEP: logs, saves and stops
-            for split in run.splits_to_score():
-                metrics = Means(lowest="fit")
-                with run.evaluating(split, metrics) as (network, batches):  # KEEP: each sample counts once
-                    for batch in batches:
-                        fit, roughness = losses(network, batch)
-                        metrics.add(loss=fit + roughness, fit=fit)
+        model.eval()
+        errors = []
+        with torch.no_grad():
+            for noisy, clean in validation:
+                errors.append(accelerator.gather_for_metrics((model(noisy) - clean).square().mean((1, 2))))
+        accelerator.log({"error": torch.cat(errors).mean().item()})
+    accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main(parse_args(sys.argv[1:]))
+    main(parse_args())
