@@ -15,7 +15,6 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     )
     parser.add_argument("--output-dir", "--output_dir", default="runs", help="the folder to check (default: runs)")
     parser.add_argument("--timeout", type=int, default=60, help="seconds to wait for a silent process (default: 60)")
-    parser.set_defaults(log_with=None)
     return parser.parse_args(argv)
 
 
@@ -28,16 +27,14 @@ import socket
 import statistics
 import tempfile
 import time
+from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import InitProcessGroupKwargs, gather_object
 
-from common import launch
-from common._system import machine
-from common._system.progress import table
+from common import Accelerator, tools
 from common.errors import refuse_if_any
 
 LIBRARIES = ("torch", "accelerate", "ddp-recipes")
@@ -72,14 +69,15 @@ def check_folder(folder: Path) -> dict[str, bool]:
 
 
 def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(args))
-    faults = launch.launch_faults(accelerator)
+    patience = InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))
+    accelerator = Accelerator(config={}, kwargs_handlers=[patience])  # refuses a launch that is not one job
+    faults = []
     interface = os.environ.get("GLOO_SOCKET_IFNAME" if accelerator.device.type == "cpu" else "NCCL_SOCKET_IFNAME")
     versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     me = {"host": socket.gethostname(), "rank": accelerator.process_index, "device": str(accelerator.device)}
-    me |= {"threads": launch.thread_count(), **versions, "interface": interface or "automatic"}
+    me |= {"threads": torch.get_num_threads(), **versions, "interface": interface or "automatic"}
     rows = gather_object([me | check_folder(Path(args.output_dir))])
-    accelerator.print(table(rows))
+    accelerator.print(tools.table(rows))
 
     if accelerator.num_processes > 1:
         latency, small_right = time_all_reduce(accelerator, 1, repeats=50)
@@ -96,9 +94,9 @@ def main(args: Namespace) -> None:
     for name in LIBRARIES:
         if len({row[name] for row in rows}) > 1:
             faults.append(f"the versions of {name} differ. Install the same one on every machine.")
-    if any(gather_object([accelerator.device.type == "cpu" and launch.local_processes() > machine.available_cores()])):
+    if any(gather_object([accelerator.device.type == "cpu" and tools.local_processes() > tools.available_cores()])):
         accelerator.print("A machine has more processes than cores. That works, but fewer would be faster.")
-    if (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no") and (hint := machine._bfloat16_hint()):
+    if (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no") and (hint := tools.bfloat16_hint()):
         accelerator.print(f"Hint: {hint}")
     accelerator.end_training()
     refuse_if_any(faults, "this launch has faults:")

@@ -36,10 +36,10 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from common._system.files import write_whole
 from common.augment import preprocess
 from common.errors import UserError
 from common.small_maps import MatmulConv2d
+from common.tools import write_whole
 
 predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
 
@@ -113,14 +113,15 @@ def main(args: Namespace) -> None:
         raise UserError(f"exporting needs more packages. Run: pip install {' '.join(NEEDED)}")
     import onnxruntime
 
-    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model)
-    module = Standalone(model.network.cpu(), model.args, model.spec).eval()
+    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model, torch.device("cpu"))
+    print(model.which_weights)
+    module = Standalone(model.network, model.args, model.spec).eval()
     checks = [(inputs, module(inputs)) for inputs in (examples(model.spec, 1), examples(model.spec, 5))]
     content = convert(module, model.spec)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     gaps = [(torch.tensor(session.run(None, {"input": x.numpy()})[0]) - y).abs().max() for x, y in checks]
     outputs, gap = checks[-1][1], torch.stack(gaps).max().item()
-    size = model.spec["target"]["std"] if "target" in model.spec else outputs.abs().max().item()
+    size = model.spec["target"]["std"] if model.task == "regression" else outputs.abs().max().item()
     if not gap <= TOLERANCE * size + 1e-6 * outputs.abs().max():
         raise UserError(f"ONNX Runtime's outputs differ from PyTorch's by {gap:.3g}, so nothing was written.")
     try:

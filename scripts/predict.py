@@ -36,26 +36,21 @@ if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
 import csv
-import functools
 import importlib
 import io
-import itertools
+import os
 import re
 
 import numpy as np
-import safetensors
 import torch
 from PIL import Image, PngImagePlugin
 from torch import Tensor
 
-from common._system.files import write_whole
-from common._tiles import class_map_in_tiles
+from common import tools
 from common.augment import preprocess
-from common.data import folders, parallel
-from common.data._images.pictures import opened, read_image, upright_size
-from common.errors import UserError, refuse_if_any, warn
+from common.data import image_files, image_reader, own_size, read_images, read_rows
+from common.errors import UserError, refuse_if_any
 from common.metrics import class_map
-from common.run import _stored as stored
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -65,40 +60,40 @@ SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 class TrainedModel:
     """A run's weights, in the model that the script of that name beside this one builds."""
 
-    def __init__(self, run_dir: Path, best: bool, allow_changed_model: bool = False) -> None:
+    def __init__(
+        self, run_dir: Path, best: bool, allow_changed_model: bool = False, device: torch.device = DEVICE
+    ) -> None:
+        self.card, self.device = tools.read_card(run_dir), device
+        if not self.card["task"]:
+            raise UserError(f"this run has data of its own, so load {run_dir / 'model.safetensors'} in your code.")
+        self.task, self.spec, name = self.card["task"], self.card.get("spec", {}), self.card["options"].get("script")
+        if name not in [file.stem for file in Path(__file__).parent.glob("*.py")]:
+            raise UserError(f"{run_dir} was trained by {name}.py, which must lie beside predict.py.")
+        self.script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
         try:
-            self.card = card = stored.read_card(run_dir)
-            self.spec, name = card["spec"], card["options"]["script"]
-            if name not in [file.stem for file in Path(__file__).parent.glob("*.py")]:
-                raise ValueError(f"it was trained by {name}.py, which must lie beside predict.py")
-            if not self.spec.keys() & {"image_size", "columns"}:
-                raise UserError(f"{name}.py has data of its own, so load {run_dir / 'model.safetensors'} in your code.")
-            self.script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
-            self.args = Namespace(**vars(self.script.parse_args([])) | card["options"])
-            self.network = self.script.build_model(self.args, self.spec).to(DEVICE).eval()
-            stored.check_model(card, self.network, Path(str(self.script.__file__)), run_dir, allow_changed_model)
-            self.network.load_state_dict(stored.read_weights(run_dir, best))
-        except (OSError, ValueError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
-            raise UserError(f"cannot load a model from {run_dir}; is it a started or finished run? {error}") from None
-        torch.backends.cudnn.allow_tf32 = False  # as in the run's own evaluation
+            self.args = Namespace(**vars(self.script.parse_args([])) | self.card["options"])
+            self.network = self.script.build_model(self.args, self.spec).to(device).eval()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{run_dir / 'model.json'} is damaged: {name}.py builds no model from it ({error!r})."
+            ) from None
+        tools.check_model(self.card, self.network, Path(str(self.script.__file__)), run_dir, allow_changed_model)
+        weights, self.which_weights = tools.read_weights(run_dir, best)
+        try:
+            self.network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(f"the weights in {run_dir} are another model's: {str(error)[:400]}") from None
 
     def reader(self, size: list[int]) -> Any:
-        crop = "mask_ids" not in self.spec and self.spec.get("resize") != "stretch"
-        depth = {"pixel_range": self.spec.get("pixel_range"), "strict": self.card.get("reading", 1) > 1}
-        return functools.partial(read_image, size=size, channels=self.spec["channels"], crop=crop, **depth)
+        return image_reader(self.card, size)
 
     def logits(self, pixels: Tensor) -> Tensor:
-        return self.network(preprocess(pixels.to(DEVICE), self.args))
+        return self.network(preprocess(pixels.to(self.device), self.args))
 
     def on_images(self, files: list[Path], problems: list[str]) -> Iterator[tuple[Path, tuple[int, int], Tensor]]:
         """Yields each readable file with its own size and its logits."""
-        read = self.reader(size := self.spec["image_size"])
-        decoded = parallel.map_samples(read, zip(files), len(files), "Predicting", parallel.chunk_for(size))
-        while batch := list(itertools.islice(decoded, parallel.chunk_for(size))):
-            problems += [f"{file}: {result}" for (file,), result in batch if isinstance(result, ValueError)]
-            if good := [(file, *result[:2]) for (file,), result in batch if not isinstance(result, ValueError)]:
-                paths, pixels, sizes = zip(*good)
-                yield from zip(paths, sizes, self.logits(torch.from_numpy(np.stack(pixels))))
+        for paths, pixels, sizes in read_images(self.card, files, problems):
+            yield from zip(paths, sizes, self.logits(torch.from_numpy(pixels)))
 
     def class_maps(self, files: list[Path], longest: int | None, problems: list[str]) -> Iterator[tuple[Path, Any]]:
         """At each image's own size. With `longest`, the image is shrunk only that far, and taken in tiles."""
@@ -107,13 +102,12 @@ class TrainedModel:
                 yield file, class_map(logits, height, width).cpu().numpy()
         for file in files if longest else []:
             try:
-                with opened(file) as image:
-                    own = upright_size(image)
+                own = own_size(file)
                 pixels = self.reader(shrunk(own, longest))(file)[0]
             except ValueError as error:
                 problems.append(f"{file}: {error}")
                 continue
-            labels = class_map_in_tiles(self.logits, torch.tensor(pixels), self.spec["image_size"])
+            labels = tools.class_map_in_tiles(self.logits, torch.tensor(pixels), self.spec["image_size"])
             yield file, np.asarray(Image.fromarray(labels).resize(own, Image.Resampling.NEAREST))
 
 
@@ -130,32 +124,13 @@ def label_rows(model: TrainedModel, files: list[Path], problems: list[str]) -> I
 def table_rows(
     model: TrainedModel, path: Path, decimal: str | None, missing: Sequence[str] = (), encoding: str | None = None
 ) -> Iterator[list[Any]]:
-    from common.data._tables import cells, columns, numbers  # pandas is slow to import
-
-    used, target, missing = model.spec["columns"], model.spec["target"], [*missing, *getattr(model.args, "missing", [])]
-    names = [column["name"] for column in used]
-    numeric = [column["name"] for column in used if not column.keys() & {"categories", "date_format"}]
-    index, problems = -1, list[str]()
-    for index, chunk in enumerate(cells.read_chunks(path, names, encoding)):
+    target = model.spec["target"]
+    for index, (header, columns, features) in enumerate(read_rows(model.card, path, decimal, missing, encoding)):
         if index == 0:
-            decimal = numbers.decimal_mark(chunk, str(path), decimal)
-            yield [*(f"input_{name}" if name == "prediction" else name for name in chunk.columns), "prediction"]
-        typing = columns.Typing(cells._Table.of(chunk, str(path)), str(decimal), missing, problems)
-        typed = {column["name"]: typing.read(column) for column in used}
-        refuse_if_any(problems, "fix these cells, or name them in --missing:")
-        for note in columns.mostly_unseen(typed, used, str(path)) if index == 0 else []:
-            warn(note)
-        features = torch.from_numpy(columns.features(typed, used)).to(DEVICE)
-        scaled = torch.cat([model.network(rows).squeeze(1) for rows in features.split(1024)])
-        respelt = [
-            numbers.plain_numbers(column, str(decimal)).fillna(column)
-            if cells.key(name) in numeric or (decimal == "," and cells.key(name) not in names)
-            else column
-            for name, column in chunk.items()
-        ]
-        yield from map(list, zip(*respelt, (scaled.double() * target["std"] + target["mean"]).tolist()))
-    if index < 0:
-        raise UserError(f"{path} has a header and no rows.")
+            yield [*(f"input_{name}" if name == "prediction" else name for name in header), "prediction"]
+        batches = torch.from_numpy(features).to(model.device).split(1024)
+        scaled = torch.cat([model.network(rows).squeeze(1) for rows in batches])
+        yield from map(list, zip(*columns, (scaled.double() * target["std"] + target["mean"]).tolist()))
 
 
 def as_text(cell: Any) -> str:
@@ -166,13 +141,11 @@ def as_text(cell: Any) -> str:
 
 def write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            csv.writer(file).writerows(map(as_text, row) for row in rows)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        tools.writing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerows(map(as_text, row) for row in rows)
 
 
 def write_masks(
@@ -193,14 +166,10 @@ def write_masks(
 
 
 def draw_overlay(model: TrainedModel, file: Path, labels: np.ndarray) -> Image.Image:
-    from common._panels import overlay_with_legend  # matplotlib is slow to import
-    from common._system.drawing import as_png
-
     width, height = shrunk(labels.shape[::-1], 1600)
-    image, zoom = model.reader([width, height])(file)[0] / 255, max(1, 900 / max(width, height)) / 100
+    image = model.reader([width, height])(file)[0] / 255
     labels = np.asarray(Image.fromarray(labels.astype(np.uint16)).resize((width, height), Image.Resampling.NEAREST))
-    draw = functools.partial(overlay_with_legend, image=image, labels=labels, names=model.spec["classes"])
-    return Image.open(io.BytesIO(as_png(draw, width * zoom + 2, max(6, height * zoom))))
+    return Image.open(io.BytesIO(tools.draw_overlay(image, labels, model.spec["classes"])))
 
 
 def write_png(path: Path, picture: Image.Image) -> None:
@@ -208,7 +177,7 @@ def write_png(path: Path, picture: Image.Image) -> None:
     signature.add_text("Software", "ddp-recipes")
     picture.save(png := io.BytesIO(), "PNG", pnginfo=signature)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, png.getvalue())
+    tools.write_whole(path, png.getvalue())
 
 
 def mask_paths(files: list[Path], root: Path, output: Path) -> dict[Path, Path]:
@@ -227,15 +196,18 @@ def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
 
 
 @torch.no_grad()
+@tools.full_float32()  # as in the run's own evaluation
 def main(args: Namespace) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+        return  # under a launcher, one process does it all
     model = TrainedModel(args.run_dir, args.best, args.allow_changed_model)
-    is_table = "columns" in model.spec
-    files = [args.input] if args.input.is_file() else list(folders.walk(args.input, folders.IMAGE_SUFFIXES))
-    if not (args.input.is_file() if is_table else files and args.input.exists()):
+    print(model.which_weights)
+    is_table, files = model.task == "regression", image_files(args.input)
+    if not (args.input.is_file() if is_table else files):
         raise UserError(f"found no {'table file' if is_table else 'images'} at {args.input}.")
     problems: list[str] = []
     try:
-        if "mask_ids" in model.spec:
+        if model.task == "segmentation":
             outputs = mask_paths(files, args.input, args.output)
             overlays = mask_paths(files, args.input, args.overlays) if args.overlays else {}
             refuse_overwriting([*files, args.input], [args.output, *outputs.values()])

@@ -43,20 +43,13 @@ import contextlib
 import importlib
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import launch
-from common._system.files import as_json, write_whole
-from common._system.leader import on_main
-from common._system.progress import scalars, table
+from common import Accelerator, tools
 from common.augment import preprocess
-from common.data import Data, Split, load_images, load_segmentation, load_table
-from common.data.splits import cut_splits
+from common.data import Data, Split, as_the_run_cut, load_for_model
 from common.errors import UserError, warn
 from common.metrics import ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
-from common.run import _evaluation as evaluation
-from common.run._report import draw_report
 
 predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
 
@@ -89,13 +82,15 @@ def numbers(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]
         yield -abs(guess - truth), {"truth": f"{truth:.7g}", "prediction": f"{guess:.7g}"}
 
 
+TASKS = {
+    "classification": (ClassificationMetrics, labels),
+    "segmentation": (SegmentationMetrics, masks),
+    "regression": (RegressionMetrics, numbers),
+}
+
+
 def read(model: Any, flags: dict[str, Any]) -> Data:
-    args = Namespace(**vars(model.args) | flags)
-    if "columns" in model.spec:
-        return load_table(args)
-    if "mask_ids" in model.spec:
-        return load_segmentation(args)
-    return load_images(args, model.spec["channels"], len(model.spec["classes"]))
+    return load_for_model(Namespace(**vars(model.args) | flags), model.card)
 
 
 def load(model: Any, given: dict[str, Any]) -> Data:
@@ -116,7 +111,7 @@ def choose_split(data: Data, model: Any, wanted: str | None) -> Split:
     splits = {split.name: split for split in data.evaluation}
     name = wanted or next(name for name in ("test", "validation", "train") if name in splits)
     if data.digest == model.card.get("data_digest"):  # the run's own data, so its hold-out and limits apply
-        train, scored = cut_splits({name: split.arrays for name, split in splits.items()}, model.args)
+        train, scored = as_the_run_cut(data, model.args, model.card)
         splits |= {split.name: split for split in scored} | ({"train": train} if wanted else {})
         if name == "train" and not wanted:
             warn("the run trained on most of these samples. --split validation scores only those that it held out.")
@@ -127,40 +122,42 @@ def choose_split(data: Data, model: Any, wanted: str | None) -> Split:
 
 def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, scores: Any, rows: list[Any]) -> None:
     names = [
-        name.rpartition(" row ")[2] if str(name).startswith(f"{split.name} row ") else name for name in split._names()
+        name.rpartition(" row ")[2] if str(name).startswith(f"{split.name} row ") else name for name in split.names()
     ]
     files = not all(str(name).isdecimal() for name in names)
     lines = [[Path(data.source, names[key]) if files else names[key], *cells.values()] for _, key, cells in rows]
     predict.write_csv(folder / "samples.csv", [["path" if files else "row", *rows[0][2]], *lines])
     label = "scored" if len(data.evaluation) == 1 and split.name == "train" else split.name
     results = {"options": model.card["options"], "data": data.source, label: scores}
-    write_whole(folder / "report.png", draw_report(results, [], {label: metrics}))
-    write_whole(folder / "scores.json", as_json(scores))
-    print(f"{table([{'split': label, **scalars(scores)}])}\nWrote scores.json, samples.csv and report.png to {folder}")
+    tools.write_whole(folder / "report.png", tools.draw_scores(results, metrics, label))
+    tools.write_whole(folder / "scores.json", tools.as_json(scores))
+    print(model.which_weights)
+    print(tools.table([{"split": label, **tools.scalars(scores)}]))
+    print(tools.uncertainty(metrics, label))
+    print(f"Wrote scores.json, samples.csv and report.png to {folder}")
 
 
 def main(args: Namespace) -> None:
-    accelerator = Accelerator(**launch.settings(Namespace(log_with=None, timeout=600, output_dir=args.output)))
-    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model)
-    launch.start(accelerator, model.args)
-    model.args._origin |= {"spec": model.spec, "reading": model.card.get("reading", 1)}
+    accelerator = Accelerator(config={"best": args.best, "split": args.split})
+    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model, accelerator.device)
+    if getattr(model.args, "bitwise", False):
+        torch.set_num_threads(model.args.bitwise_threads)  # as in the run's own evaluation
     if (args.output / "model.json").exists() or args.output.resolve().is_relative_to(Path(args.data).resolve()):
         raise UserError(f"{args.output} is a run's folder, or lies in the data. Choose another --output.")
     data = load(model, {name: value for name, value in vars(args).items() if name in model.args})
     split = choose_split(data, model, args.split)
 
-    kinds = {"columns": (RegressionMetrics, numbers), "mask_ids": (SegmentationMetrics, masks)}
-    kind, score = next((kinds[key] for key in kinds if key in model.spec), (ClassificationMetrics, labels))
+    kind, score = TASKS[model.task]
     metrics, rows = kind(model.spec), []
-    shard = evaluation.Shard(accelerator, split, model.args.batch_size, model.card.get("global_batch_size", 32))
-    with evaluation.as_saved([model.network]):
+    shard = tools.Shard(accelerator, split, model.args.batch_size, model.card.get("global_batch_size", 32))
+    with tools.as_saved([model.network]):
         for batch in shard.batches(model.args.seed):
             scored = zip(score(model, metrics, split, batch), batch[2].tolist())
             rows += [(badness, key, cells) for (badness, cells), key in scored]
-    scores, rows = evaluation.combined_scores(metrics), sorted(gather_object(rows))
+    scores, rows = tools.combined_scores(metrics), sorted(gather_object(rows))
     if not torch.tensor(scores["loss"]).isfinite():
         raise UserError(f"the model in {args.run_dir} gives NaN or infinite values. Try --best.")
-    on_main(lambda: write(args.output, model, data, split, metrics, scores, rows))
+    tools.on_main(lambda: write(args.output, model, data, split, metrics, scores, rows))
     accelerator.end_training()
 
 
