@@ -1,5 +1,7 @@
 import gc
+import importlib.util
 import os
+import sys
 import tempfile
 
 import pytest
@@ -14,8 +16,28 @@ pytest.register_assert_rewrite("helpers")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches():
-    gc.freeze()  # each run searches the live objects, and by now those of the imports are many
+    gc.freeze()  # a script written for `Run` searches the live objects, and by now those of the imports are many
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDP_RECIPES_CACHE", f"{folder}/cache")
         patch.setenv("HF_HOME", f"{folder}/huggingface")  # also hides the developer's `accelerate config`
         yield
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Imports a copy of a script, with replacements or with more code at its end."""
+    monkeypatch.syspath_prepend(tmp_path / "code")
+
+    def load(source, *replacements, more=""):
+        text = source.read_text()
+        for old, new in replacements:
+            assert old in text
+            text = text.replace(old, new)
+        (path := tmp_path / "code" / source.name).parent.mkdir(exist_ok=True)
+        path.write_text(text + more)
+        module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(path.stem, path))
+        exec(compile(text + more, path, "exec"), vars(module))
+        monkeypatch.setitem(sys.modules, path.stem, module)
+        return module
+
+    return load

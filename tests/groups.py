@@ -11,18 +11,18 @@ import os
 import sys
 from pathlib import Path
 
-import common.report  # noqa: F401
 import torch
 import torch._dynamo
 from accelerate import PartialState
 from helpers import free_port
+
+import common._core.report  # noqa: F401
 
 
 def member(job, root, rank, size, port):
     if size > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    PartialState.destroy_process_group = lambda *_: None  # the next run needs the group
     try:
         job.main(root)
     except SystemExit as early:
@@ -33,7 +33,9 @@ def member(job, root, rank, size, port):
 
 
 if __name__ == "__main__":
-    job, root = importlib.import_module(sys.argv[1]), Path(sys.argv[2])
+    file = Path(__file__).parent / sys.argv[1]
+    sys.path.append(str(file.parent))
+    job, root = importlib.import_module(file.name), Path(sys.argv[2])
     gc.freeze()  # as in conftest.py
     for size in map(int, sys.argv[3:]):
         fork, port = multiprocessing.get_context("fork"), free_port()

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import json
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -14,13 +13,13 @@ from unittest import mock
 
 import psutil
 import torch
-from common.stopping import STOP_SIGNALS
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "accelerate_configs"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]  # without the other commands' imports
+AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --jitter 0.2 --erase 0.2 --schedule cosine --warmup 0.2"
 
 
 def script(name):
@@ -38,13 +37,9 @@ def parse(name, *flags):
 
 def train(name, folder, *flags, draw=False):
     """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
-    handlers, module = {number: signal.getsignal(number) for number in STOP_SIGNALS}, script(name)
-    try:
-        with contextlib.nullcontext() if draw else mock.patch("common.report.draw_report", return_value=b""):
-            module.main(module.parse_args(words("--output-dir", folder, *flags)))
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    module = script(name)
+    with contextlib.nullcontext() if draw else mock.patch("common._core.report.draw_report", return_value=b""):
+        module.main(module.parse_args(words("--output-dir", folder, *flags)))
     return results(folder) if (folder / "results.json").exists() else None
 
 
@@ -54,6 +49,13 @@ def refusal(function, *arguments):
     except SystemExit as error:
         return error.message
     raise AssertionError("it was not refused")
+
+
+def refused(name, folder, *flags):
+    try:
+        train(name, folder, *flags)
+    except SystemExit as error:
+        return error.message
 
 
 def predict(run, source, output, *flags):
@@ -67,7 +69,7 @@ def launch_command(processes, *rest):
 
 def run_in_groups(job, root, sizes):
     """Calls the `main` of a module here in one real process group of each size."""
-    run([sys.executable, *words(ROOT / "tests" / "groups.py", job, root, *sizes)], root / f"{job}.log")
+    run([sys.executable, *words(ROOT / "tests" / "groups.py", job, root, *sizes)], root / "groups.log")
 
 
 def script_file(name):

@@ -65,7 +65,7 @@ def arguments(function):
     return [[each.name, each.kind.name, each.default is not each.empty] for each in parameters]
 
 
-def interface():
+def interface(with_constants):
     """Each public module's own public names, with the arguments of its functions, classes and methods."""
     import common
 
@@ -74,9 +74,10 @@ def interface():
     found = {}
     for path in paths:
         module = importlib.import_module(path)
-        found |= {
-            f"{path}:{name}": None for name in re.findall(r"(?m)^([A-Z]\w*) =", Path(module.__file__).read_text())
-        }
+        if with_constants:
+            found |= {
+                f"{path}:{name}": None for name in re.findall(r"(?m)^([A-Z]\w*) =", Path(module.__file__).read_text())
+            }
         for name, value in vars(module).items():
             if name.startswith("_") or getattr(value, "__module__", None) != module.__name__:
                 continue
@@ -105,4 +106,4 @@ if __name__ == "__main__":
         (name, flags, importlib.import_module(f"common.scripts.{name}").parse_args(flags.split()).output_dir)
         for name, flags in (COMMANDS if first else COMMANDS + LATER_COMMANDS)
     ]
-    Path("release.json").write_text(json.dumps({"interface": interface(), "folders": folders}))
+    Path("release.json").write_text(json.dumps({"interface": interface(not first), "folders": folders}))

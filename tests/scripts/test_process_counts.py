@@ -29,7 +29,7 @@ def root(tmp_path_factory):
         mask_folders(root / "mostly-ignored" / split, MOSTLY_IGNORED)
     broken = class_folders(root / "truncated") / "dog" / "1.png"
     broken.write_bytes(broken.read_bytes()[:200])
-    run_in_groups("group_jobs", root, (2, 3, 1))
+    run_in_groups("scripts/group_jobs", root, (2, 3, 1))
     for size in SIZES:
         assert results(root / str(size) / "regression")["world_size"] == size
     return root

@@ -14,7 +14,9 @@ from helpers import checkpoint_steps, logged, parse, predict, refusal, results, 
 from made_data import class_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common import launch
+from common import tools
+from common._compare import compare
+from common._core import launch
 
 FLAGS = "--limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2 --val-fraction 0.1"
 
@@ -125,8 +127,7 @@ def test_data_may_move_but_not_change(tmp_path):
 
 def test_a_finished_run_says_so_and_changes_nothing(finished, capsys):
     before = snapshot(finished)
-    with pytest.raises(SystemExit, match="^0$"):
-        train("regression", finished, FLAGS)
+    train("regression", finished, FLAGS)
     assert "already finished" in capsys.readouterr().out and snapshot(finished) == before
 
 
@@ -156,7 +157,7 @@ def test_dropout_resumes_exactly(tmp_path, monkeypatch):
     ],
 )
 def test_when_checkpoints_are_saved(tmp_path, flags, steps, monkeypatch):
-    monkeypatch.setattr("common.meetings.SECONDS_APART", 1e6)
+    monkeypatch.setattr("common._core.check_ins.SECONDS_APART", 1e6)
     train("regression", tmp_path, FLAGS, flags, "--keep-checkpoints 9")
     assert checkpoint_steps(tmp_path) == steps
 
@@ -195,7 +196,7 @@ def test_a_missing_tracker_gives_the_install_command(tmp_path, monkeypatch):
 
 def test_a_checkpoint_does_not_grow_with_the_log_and_outlives_it(finished, interrupted, capsys):
     first, last = ((finished / f"checkpoints/step-{n:08d}/progress.json").read_text().count("\n") for n in (5, 15))
-    assert last <= first + 3  # the record of the best weights
+    assert last <= first + 4  # the record of the best weights
     (interrupted / "metrics.jsonl").unlink()
     train("regression", interrupted, FLAGS)
     assert "has lost 7 of its rows" in capsys.readouterr().err and weight_gap(interrupted, finished) == 0
@@ -207,13 +208,19 @@ def test_missing_final_weights_are_written_again(finished, tmp_path):
     assert weight_gap(tmp_path / "run", finished) == 0
 
 
-def test_a_finished_result_stays_until_its_extension_ends(finished, tmp_path, monkeypatch):
+def test_a_finished_result_stays_until_its_extension_ends(finished, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
-    monkeypatch.setattr(script("regression"), "evaluate", lambda run, _: run.step < 20 or sys.exit(9))
+    monkeypatch.setattr(
+        script("regression"), "learning_rate", lambda args, step, _: args.lr if step < 20 else sys.exit(9)
+    )
     with pytest.raises(SystemExit, match="9"):
         train("regression", folder, FLAGS, "--epochs 5")
     assert checkpoint_steps(folder)[-1] == 20 and results(folder) == results(finished)
     assert weight_gap(folder, finished) == 0
+    assert "of step 15" in tools.read_weights(folder, best=False)[1]
+    assert "newer weights exist" in capsys.readouterr().err
+    compare([folder])
+    assert "15 (unfinished: newer weights at 20)" in capsys.readouterr().out
 
 
 def test_lost_best_weights_are_not_replaced_by_worse_ones(tmp_path, capsys):
@@ -258,3 +265,39 @@ def test_mlflow_gets_the_options_and_continues_its_run(tmp_path, monkeypatch):
     assert tracked.data.params["lr"] == "0.05"
     history = mlflow.MlflowClient().get_metric_history(tracked.info.run_id, "validation/r2")
     assert {point.step for point in history} == {5, 10, 15}
+
+
+@pytest.mark.parametrize("change", ["flipped", "truncated"])
+def test_changed_weights_are_noticed_and_rewritten_beside_a_copy(finished, tmp_path, change, capsys):
+    path = shutil.copytree(finished, tmp_path / "run") / "model.safetensors"
+    content = path.read_bytes()
+    path.write_bytes(changed := content[:-1] + bytes([content[-1] ^ 1]) * (change == "flipped"))
+    if change == "flipped":
+        assert "unknown step" in tools.read_weights(path.parent, best=False)[1]
+        assert "not the file that this run wrote" in capsys.readouterr().err
+    else:
+        assert "Run the training command again" in refusal(tools.read_weights, path.parent, False)
+    train("regression", path.parent, FLAGS)
+    assert path.read_bytes() == content and results(path.parent) == results(finished)
+    assert [copy.read_bytes() for copy in path.parent.glob("replaced-*")] == [changed]
+
+
+def test_changed_best_weights_are_noticed(finished, tmp_path, capsys):
+    path = shutil.copytree(finished, tmp_path / "run") / "best.safetensors"
+    assert f"step {results(finished)['best_step']}" in tools.read_weights(path.parent, best=True)[1]
+    path.write_bytes((content := path.read_bytes())[:-1] + bytes([content[-1] ^ 1]))
+    assert "unknown step" in tools.read_weights(path.parent, best=True)[1]
+
+
+def test_what_only_concerns_scoring_may_change_on_a_resume(finished, interrupted):
+    assert train("regression", interrupted, FLAGS, "--score-period 2 --best-by max:rmse --workers 1")["best_step"] == 15
+    assert weight_gap(interrupted, finished) == 0
+
+
+def test_mlflow_starts_another_run_where_its_store_has_changed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    for epochs in 2, 3:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / f"store-{epochs}").as_uri())
+        outcome = train("regression", tmp_path / "run", FLAGS, "--log-with mlflow --epochs", epochs)
+    assert outcome["resumed_from_step"] == 10 and "starts another" in capsys.readouterr().err

@@ -30,8 +30,10 @@ from helpers import (
 from made_data import class_folders, mask_folders, noise, save, stripes
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from scipy.stats import binomtest
 from sklearn import metrics as sklearn
 
+from common._compare import compare
 from common._tiles import class_map_in_tiles
 from common.data import load_images
 from common.metrics import ClassificationMetrics
@@ -165,7 +167,6 @@ def test_class_balance_gives_plain_pytorchs_weighted_mean(tmp_path, capsys):
 def test_the_onnx_file_gives_the_runs_answers(root, name, tmp_path):
     session = export(root / name, tmp_path / "model.onnx")
     model = script("predict").TrainedModel(root / name, best=False)
-    model.args._origin["spec"] = model.spec
     test = script("score").read(model, {}).evaluation[-1]
     inputs, truth, _ = test.__getitems__(range(len(test)))
     outputs, notes = torch.tensor(session.run(None, {"input": inputs.numpy()})[0]), session.get_modelmeta()
@@ -247,3 +248,52 @@ def test_compare_shows_what_differs_without_torch(root, tmp_path):
     assert header[:2] == ["run", "lr"] and "seed" not in header and (first[1], second[1]) == ("0.1", "0.00025")
     assert second[header.index("test/loss")] == f"{other['test']['loss']:.4f}"
     assert "(unfinished)" in third and "absent" in output
+
+
+def test_compare_gives_the_mean_over_seeds_and_passes_over_a_check_of_the_data(root, tmp_path, capsys):
+    flags = "--max-steps 2 --limit-eval 9"
+    losses = [train("regression", tmp_path / str(seed), flags, "--seed", seed)["test"]["loss"] for seed in range(3)]
+    train("regression", tmp_path / "other", flags, "--lr 0.1")
+    with pytest.raises(SystemExit, match="^0$"):
+        train("regression", tmp_path / "check", "--check-data")
+    capsys.readouterr()
+    compare(sorted(tmp_path.iterdir()))
+    means = capsys.readouterr().out.split("their seed:")[1]
+    assert f"{np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f}" in means and len(means.strip().splitlines()) == 2
+
+
+@every_script
+def test_a_score_on_few_samples_has_its_interval(root, name):
+    outcome = results(root / name)
+    ((score, (low, high)),) = outcome["intervals"]["test"].items()
+    assert low <= round(outcome["test"][score], 4) <= high and low < high
+    if score == "accuracy":
+        expected = binomtest(round(15 * outcome["test"][score]), 15).proportion_ci(method="wilson")
+        assert (low, high) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "[]",
+        '{"architectures": []}',
+        '{"format_version": 3, "options": {"script": "cifar100"}, "task": "classification"}',
+    ],
+)
+def test_a_damaged_or_foreign_folder_names_its_file(tmp_path, content):
+    (tmp_path / "model.json").write_text(content)
+    assert "model.json is damaged" in refusal(predict, tmp_path, tmp_path, tmp_path / "out.csv")
+
+
+def test_a_run_with_sync_batchnorm_is_scored_on_a_cpu(root, tmp_path):
+    card = shutil.copytree(root / "cifar100", tmp_path / "run") / "model.json"
+    card.write_text(card.read_text().replace('"sync_batchnorm": false', '"sync_batchnorm": true'))
+    assert score(card.parent, root / "photos", tmp_path / "out")[0] == results(card.parent)["test"]
+
+
+@pytest.mark.slow
+def test_prediction_under_the_launcher_is_done_once(root, tmp_path):
+    flags = root / "fashion_mnist", root / "photos", "--output", tmp_path / "out.csv"
+    assert run(launch_command(3, script_file("predict"), *flags), tmp_path / "log").count("Wrote") == 1
+    assert len(read(tmp_path / "out.csv")) == 42

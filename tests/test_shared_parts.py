@@ -1,6 +1,7 @@
 """The pieces of a step: options, sampler, augmentation, optimizer and the faster convolutions."""
 
 import copy
+import json
 import random
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 import torchvision
 from helpers import parse, script, train
 
+from common import options
 from common.augment import move_masks, preprocess
 from common.data import Split
 from common.optim import Muon, learning_rate, orthogonalise
-from common.run._passes import PassSampler
 from common.sampling import StepSampler, uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
 
@@ -160,19 +161,20 @@ def test_class_weights_fall_with_frequency_and_average_one_per_pixel():
     assert script("segmentation").class_weights(split, 2, 0.5).tolist() == pytest.approx([5 / 6, 5 / 3])
 
 
-def test_no_pass_is_empty_and_every_sample_weighs_one():
-    rng = random.Random(0)
-    for _ in range(500):
-        count, batch, processes, limit = (rng.randint(1, most) for most in (20, 20, 14, 5))
-        bitwise, synced = rng.choice([(False, False), (True, False), (False, True)])
-        keys = np.arange(min(count, batch))
-        passes = PassSampler(99, batch, processes, limit, 0, 0, bitwise, True, synced).passes(keys)
-        weights = sum(np.bincount(each.keys, minlength=len(keys)) * each.weight for each in passes)
-        assert weights == pytest.approx(np.ones(len(keys))) and min(len(each.keys) for each in passes) > 1
-        if synced:  # a stand-in never shares its statistics with a real pass
-            assert all(
-                len({p.weight > 0 for p in passes[n : n + processes]}) == 1 for n in range(0, len(passes), processes)
-            )
-        if bitwise:
-            alone = PassSampler(99, batch, 1, limit, 0, 0, True, True).passes(keys)
-            assert [p.keys.tolist() for p in passes if p.weight] == [p.keys.tolist() for p in alone if p.weight]
+def test_plain_flags_yield_to_the_recipe_and_unknown_recipe_keys_are_reported(capsys, tmp_path):
+    parser = options.Parser("mine.py", "", {"only": {"hidden_size": 7, "learning_rate": 1, "batch_size": 2}})
+    parser.add_argument("--hidden_size", type=int, default=3)
+    parser.add_argument("--vocabulary", type=type(tmp_path), default="words.txt")
+    parser.flag("--workers", 4, "a flag of the script's own, by the name of one of ours", type=int)
+    args = parser.resolve([])
+    assert (args.hidden_size, args.given, parser.resolve(["--hidden-size=9"]).hidden_size) == (7, [], 9)
+    assert {"vocabulary": "words.txt", "workers": 4}.items() <= json.loads(json.dumps(options.experiment(args))).items()
+    assert "learning_rate" in capsys.readouterr().err
+
+
+def test_a_mistyped_score_is_found_at_once_and_an_idle_flag_is_named(capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        parse("cifar100", "--best-by max:acuracy")
+    assert "the scores are accuracy" in capsys.readouterr().err
+    train("regression", tmp_path, "--max-steps 1 --model linear --hidden 3")
+    assert "--hidden has no effect" in capsys.readouterr().err

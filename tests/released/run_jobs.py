@@ -1,13 +1,14 @@
-"""What test_own_scripts.py runs in each process group."""
+"""What test_run.py runs in each process group."""
 
 import json
 
 import gan
 import own_script
+import run_script
 from accelerate import PartialState
-from group_jobs import AUGMENTED, refused, start
-from helpers import rewind, train
+from helpers import AUGMENTED, refused, rewind, train
 
+from common import Accelerator
 from common.metrics import Means
 
 # Five passes of unequal size, then a short step of one sample.
@@ -36,7 +37,7 @@ class Unshared(Means):
 
 
 def main(root):
-    accelerator, _ = start("regression", root, "")
+    accelerator = Accelerator(config={})
     size, rank, report = accelerator.num_processes, accelerator.process_index, {}
     here = root / str(size)
 
@@ -47,7 +48,7 @@ def main(root):
         return here / name
 
     for name, flags in BITWISE.items():
-        script = own_script if name == "own" else name.split("-")[0]
+        script = {"own": own_script, "template": run_script}.get(name, name.split("-")[0])
         train(script, here / f"bitwise-{name}", flags)
         if size == 2 and name in RELAYED:
             train(script, rewound(root / "3" / f"bitwise-{name}", f"relayed-{name}", RELAYED[name]), flags)

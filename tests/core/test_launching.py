@@ -11,7 +11,6 @@ import termios
 import pytest
 import torchvision
 from accelerate.commands.config.config_args import load_config_from_file
-from common.machine import available_cores
 from helpers import (
     CONFIGS,
     LAUNCH,
@@ -32,7 +31,8 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import load_file
 
-from common._system import machine
+from common._core import machine
+from common._core.machine import available_cores
 
 SMOKE = {
     "cifar100": "--limit-train 9 --limit-eval 7 --batch-size 4 --epochs 1",
@@ -68,7 +68,7 @@ def test_each_script_trains_on_two_processes(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", [*SMOKE, "predict", "doctor"])
+@pytest.mark.parametrize("name", [*SMOKE, "predict", "doctor", "verify"])
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--epoch=3", 2)])
 def test_help_and_typos_are_answered_before_the_slow_imports(name, flag, status):
     done = subprocess.run([sys.executable, "-X", "importtime", script_file(name), flag], capture_output=True, text=True)
@@ -110,7 +110,7 @@ def test_a_mistake_is_reported_once_and_not_trained_again(tmp_path, flags, messa
 
 @pytest.mark.slow
 def test_a_closed_output_and_a_signal_to_the_loader_workers_too_end_in_a_save(tmp_path):
-    command = [sys.executable, *words(script_file("template"), ENDLESS, "--workers 1 --output-dir", tmp_path)]
+    command = [sys.executable, *words(script_file("regression"), ENDLESS, "--workers 1 --output-dir", tmp_path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as job:
         try:
             job.stdout.readline()
@@ -241,4 +241,4 @@ def test_a_wheel_runs_outside_the_checkout_and_copies_out_its_scripts(tmp_path):
 def test_bf16_is_suggested_only_where_it_is_faster(listing, suggested, tmp_path, monkeypatch):
     (tmp_path / "cpuinfo").write_text(listing)
     monkeypatch.setattr(machine, "Path", lambda _: tmp_path / "cpuinfo")
-    assert bool(machine._bfloat16_hint()) == suggested
+    assert bool(machine.bfloat16_hint()) == suggested

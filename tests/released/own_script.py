@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import torch
 from accelerate import Accelerator
+from common.run import Run
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import OneCycleLR
@@ -15,7 +16,6 @@ from torch.optim.swa_utils import AveragedModel
 from common import launch, options
 from common.data import Data
 from common.metrics import Means
-from common.run import Run
 
 RECIPES = {
     "reference": dict(global_batch_size=12, epochs=3, log_every=1, keep_checkpoints=99, checkpoint_every_steps=1)

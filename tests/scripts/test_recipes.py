@@ -24,7 +24,7 @@ def test_fast_convolutions_have_torchs_values_and_gradients(size, side, stride, 
     inputs = torch.randn(64, 256, side, side, requires_grad=True)
     expected = F.conv2d(inputs, layer.weight, None, stride, size // 2)
     weights = torch.randn_like(expected)
-    with mock.patch.object(_matmul, "_onednn_is_faster", return_value=onednn):
+    with mock.patch.object(_matmul, "onednn_is_faster", return_value=onednn):
         ours = [outputs := layer(inputs), *torch.autograd.grad(outputs, [inputs, layer.weight], weights)]
     for value, plain in zip(ours, [expected, *torch.autograd.grad(expected, [inputs, layer.weight], weights)]):
         torch.testing.assert_close(value, plain, rtol=0, atol=1e-4 * plain.std().item())

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from helpers import parse, refusal, train
 
-from common.data import load_table, numbers
+from common.data import load_table
+from common.data._tabular import numbers
 
 ROWS = [["size", "café", "price"]] + [
     [f"{n * 1.25:.2f}", ["née", "b c"][n % 2], f"{1000.5 + 7 * n}"] for n in range(20)

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn import metrics as sklearn
 
-from common.data import tables
+from common.data._tabular import cells
 
 
 def read(path):
@@ -96,7 +96,7 @@ def test_tables_are_predicted_in_the_targets_units(tmp_path, monkeypatch):
     lines = [f"{a[n]},{b[n]},{'uv'[n % 2]},{10 + 9 * a[n] - 2 * b[n]}\n" for n in range(120)]
     (table := tmp_path / "table.csv").write_text("a,b,kind,y\n" + "".join(lines))
     train("regression", run := tmp_path / "run", "--recipe small-table --target y --data", table)
-    monkeypatch.setattr(tables, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(cells, "CHUNK_ROWS", 7)
     predict(run, table, tmp_path / "out.csv")
     rows = read(tmp_path / "out.csv")
     held_out = [rows[row] for row in json.loads((run / "held_out.json").read_text())]

@@ -23,7 +23,9 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from made_data import class_folders, noise, save
 from PIL import Image
 
-from common.data import cache, classification, hub, load_images, pictures
+from common.data import cache, hub, load_images
+from common.data._images import pictures
+from common.data._images import reader as classification
 
 
 def load(source, flags="", channels=3):

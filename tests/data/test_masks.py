@@ -3,12 +3,13 @@ import io
 import datasets
 import numpy as np
 import pytest
-from common.data.pictures import ORIENTATION
 from helpers import parse, refusal
 from made_data import mask_folders, noise, save, stripes
 from PIL import Image
 
-from common.data import load_segmentation, masks
+from common.data import load_segmentation
+from common.data._images.pictures import ORIENTATION
+from common.data._masks import ids as masks
 
 COLOURS = np.array([[0, 0, 0], [128, 64, 128], [200, 0, 0]], np.uint8)
 

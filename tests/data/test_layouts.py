@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import parse, refusal, train
 from made_data import class_folders, mask_folders, noise, save, stripes
@@ -154,3 +155,10 @@ def test_check_data_says_and_draws_what_a_run_would_use(tmp_path, name):
     shutil.rmtree(folder)
     assert train(name, folder, *flags)["train_samples"] == checked["splits"]["train"] and checked[key] == value
     assert json.loads((folder / "data.json").read_text()) == checked
+
+
+def test_a_stray_parquet_file_leaves_class_folders_as_they_are(tmp_path, capsys):
+    clean = load_images(parse("cifar100", "--data", class_folders(tmp_path)), 3, 100)
+    pd.DataFrame({"file": ["0.png"] * 9, "size": range(9)}).to_parquet(tmp_path / "notes.parquet")
+    assert load_images(parse("cifar100", "--data", tmp_path), 3, 100).digest == clean.digest
+    assert "notes.parquet is not read" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Scripts of one's own, and --bitwise, on real processes."""
+"""Scripts written for `Run`, and --bitwise, on real processes."""
 
 import json
 
@@ -6,7 +6,7 @@ import gan
 import pytest
 import torch
 from helpers import logged, results, run_in_groups, weight_gap
-from own_jobs import BITWISE, RELAYED
+from run_jobs import BITWISE, RELAYED
 from safetensors.torch import load_file
 
 from common.data import Data
@@ -17,7 +17,7 @@ every_size = pytest.mark.parametrize("size", [1, 2, 3])
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    run_in_groups("own_jobs", root := tmp_path_factory.mktemp("own"), (3, 2, 1, 4))
+    run_in_groups("released/run_jobs", root := tmp_path_factory.mktemp("own"), (3, 2, 1, 4))
     return root
 
 

@@ -8,17 +8,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator, PartialState
-from helpers import parse, rewind, train
+from accelerate import PartialState
+from helpers import AUGMENTED, parse, refused, rewind, train
 
-from common import launch
+from common import Accelerator
 from common.augment import preprocess
 from common.data import Data, Split, load_images
-from common.errors import UserError
 from common.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
-from common.run import Run
+from common.optim import learning_rate
+from common.training import Plan, accelerator_arguments
 
-AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --jitter 0.2 --erase 0.2 --schedule cosine --warmup 0.2"
 SAVED = "--data synthetic --checkpoint-every-steps 1 --keep-checkpoints 99 --log-every 2 --limit-eval 13"
 # 65 = 2 × 32 + 1: a batch that three processes cannot divide, then one sample for all of them.
 ANY_SIZE = {
@@ -55,9 +54,7 @@ def metric_case(samples):
 
 def start(name, folder, flags):
     args = parse(name, "--output-dir", folder, flags)
-    accelerator = Accelerator(**launch.settings(args))
-    launch.start(accelerator, args)
-    return accelerator, args
+    return Accelerator(**accelerator_arguments(args)), args
 
 
 def split_of(name, inputs, targets, **more):
@@ -68,9 +65,8 @@ def sharded_metrics(folder):
     """The inputs are the model's outputs, so the expected scores are known."""
     accelerator, args = start("regression", folder, "--global-batch-size 8")
     filler = split_of("train", np.zeros((4, 1), np.float32), np.zeros(4, np.float32))
-    run = Run(accelerator, args, Data("made", {}, "", filler, [])).__enter__()
-    model = torch.nn.Linear(1, 1)
-    next(run.epochs(model, torch.optim.SGD(model.parameters())))
+    plan = Plan(accelerator, args, Data("made", {}, "", filler, []))
+    accelerator.epochs(accelerator.prepare(torch.nn.Linear(1, 1), plan.loader)[1], plan.epochs)
     spec, scores = {"classes": list("abcde"), "target": {"std": 3.0}}, {}
     Split.cheap_batch, cheap_batch = 1, Split.cheap_batch  # several batches per process
     for samples in METRIC_SAMPLES:
@@ -80,7 +76,7 @@ def sharded_metrics(folder):
             ("values", RegressionMetrics),
         ):
             split, metrics = split_of("test", *metric_case(samples)[task]), kind(spec)
-            with run.evaluating(split, metrics) as (_, batches):
+            with plan.evaluating(split, metrics) as (_, batches):
                 for outputs, targets, keys in batches:
                     more = {
                         "classes": [outputs],
@@ -94,29 +90,31 @@ def sharded_metrics(folder):
 
 
 def observed_batches(folder):
-    """Each sample that this process is fed: its step, rate, key, and a checksum of its augmented pixels."""
+    """Each sample that is fed: its step, rate, key, and a checksum of its augmented pixels."""
     accelerator, args = start("fashion_mnist", folder, ANY_SIZE["fashion_mnist"] + " --batch-size 5")
-    run = Run(accelerator, args, load_images(args, 1, 10)).__enter__()
+    plan = Plan(accelerator, args, load_images(args, 1, 10))
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), args.lr)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, run.train_loader())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
     seen = []
-    for _ in run.epochs(model, optimizer):
-        for (images, _, keys), share in run.batches(loader):
-            checksums = (preprocess(images, args, keys).flatten(1).double() * torch.arange(784)).sum(1).tolist()
-            if share:  # not a stand-in
-                rate = optimizer.param_groups[0]["lr"]
-                seen += [[run.step, rate, *sample] for sample in zip(keys.tolist(), checksums)]
-            with accelerator.accumulate(model):
-                accelerator.backward(loss := model(torch.ones(1)).sum())
-            run.end_batch(loss)
+    for _ in accelerator.epochs(loader, plan.epochs):
+        for images, _, keys in loader:
+            checksums = (preprocess(images, args, keys).flatten(1).double() * torch.arange(784)).sum(1)
+            rate = learning_rate(args, accelerator.updates, plan.schedule_steps)
+            samples = zip(*(each.tolist() for each in accelerator.gather_for_metrics((keys, checksums))))
+            seen += [[accelerator.updates, rate, *sample] for sample in samples if accelerator.is_main_process]
+            accelerator.backward(model(torch.ones(1)).sum())
+            optimizer.step()
     return seen
 
 
 def collectives_outside_ddp(folder):
     calls, originals = (
         [],
-        {name: getattr(torch.distributed, name) for name in ("all_reduce", "broadcast", "all_gather_object")},
+        {
+            name: getattr(torch.distributed, name)
+            for name in ("all_reduce", "broadcast", "all_gather_object", "broadcast_object_list")
+        },
     )
     for name, original in originals.items():
         setattr(torch.distributed, name, lambda *a, original=original, **k: calls.append(1) or original(*a, **k))
@@ -137,13 +135,6 @@ def stop_during_evaluation(folder):
     with mock.patch.object(RegressionMetrics, "__init__", create_and_signal), pytest.raises(SystemExit) as stop:
         train("regression", folder, RESUMED["regression"])
     return stop.value.code
-
-
-def refused(name, folder, *flags):
-    try:
-        train(name, folder, *flags)
-    except UserError as error:
-        return error.message
 
 
 def main(root):

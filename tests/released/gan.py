@@ -4,12 +4,12 @@ import sys
 
 import torch
 from accelerate import Accelerator
+from common.run import Run
 from torch import nn
 from torch.nn.functional import softplus
 
 from common import launch, options
 from common.data import Data
-from common.run import Run
 
 
 class Ring(torch.utils.data.Dataset):

@@ -1,0 +1,88 @@
+"""What test_loops.py runs in each process group."""
+
+import contextlib
+import io
+import json
+from unittest import mock
+
+import faults
+import habits
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import PartialState
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from common import Accelerator
+from common.errors import UserError
+
+KILL_AT = 7  # inside the second epoch
+
+
+class Killed(Exception):
+    pass
+
+
+def maker(folder, kill_at=None, **options):
+    class Mortal(Accelerator):
+        def backward(self, *args, **kwargs):
+            if self.updates == kill_at and self.project_dir.endswith("0/logs"):
+                raise Killed
+            super().backward(*args, **kwargs)
+
+    return lambda fold=1, **more: Mortal(run_dir=folder / str(1 - fold), config={}, **options, **more)
+
+
+def dropout_and_batchnorm(make):
+    torch.manual_seed(0)
+    return habits.fit(make(), nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)))
+
+
+def checkpointed_batchnorm(make):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    loader = habits.shuffled(habits.table(24))
+    return habits.fit(
+        make(), net, loader, loss=lambda _, x, y: F.cross_entropy(checkpoint(net, x, use_reentrant=False), y)
+    )
+
+
+BITWISE = [dropout_and_batchnorm, habits.token_losses, habits.sparse_embedding, habits.gradient_accumulation_steps]
+
+
+@mock.patch("common._core.report.draw_report", return_value=b"")
+def main(root, _):
+    Accelerator(config={})
+    size, rank, report = PartialState().num_processes, PartialState().process_index, {}
+    here = root / str(size)
+
+    def run(habit, name, kill_at=None, folder=None, **options):
+        with pytest.raises(Killed) if kill_at else contextlib.nullcontext():
+            net = habit(maker((folder or here) / habit.__name__ / name, kill_at, **options))
+            if rank == size - 1:
+                torch.save(net.state_dict(), here / f"{habit.__name__}-{name}.pt")
+
+    for habit in habits.HABITS.values():
+        run(habit, "whole")
+        for name, every in ("within", 3), ("between", None):  # a resume within an epoch, and between two
+            run(habit, name, KILL_AT, save_every=every)
+            run(habit, name, save_every=every)
+        if habit.several_passes:
+            run(habit, "passes", micro_batch=2)
+        run(habit, "whole")  # the finished run gives its script the same weights again
+    for habit in BITWISE:
+        run(habit, "bitwise", bitwise=True, micro_batch=3)
+        if size != 2:
+            run(habit, "moved", KILL_AT if size == 3 else None, root, bitwise=True, micro_batch=3, save_every=3)
+    run(checkpointed_batchnorm, "passes", micro_batch=4)
+
+    if size == 2:
+        for name, fault in faults.REFUSED.items():
+            with pytest.raises(UserError) as refusal:
+                fault(maker(here / name)())
+            report[name] = refusal.value.message
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            faults.warned_of(maker(here / "warned")())
+        report["warnings"] = said.getvalue()
+    (here / f"report-{rank}.json").write_text(json.dumps(report))

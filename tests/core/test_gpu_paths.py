@@ -1,0 +1,184 @@
+"""What a CPU can show of the GPU path."""
+
+import copy
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import timm
+import torch
+from accelerate import PartialState
+from habits import fit, mlp, shuffled
+from helpers import free_port, parse, refusal, script, train
+from torch._subclasses import FakeTensorMode
+
+from common import Accelerator, pretrained
+from common._core import launch
+from common._core.batchnorm import Statistics, tracking_layers
+from common._core.group import copy_from_main
+from common._core.state import placed_like
+from common._core.watch import watch
+from common._evaluation import as_saved
+from common.augment import _per_channel, move_masks, preprocess
+from common.optim import build_optimizer, orthogonalise
+
+AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --crop 0.5 --jitter 0.2 --erase 0.2 --mean 0.5 --std 0.2"
+
+
+@pytest.mark.parametrize(("name", "model"), [("cifar100", "compact"), ("segmentation", "unet")])
+def test_a_pass_on_fake_cuda_tensors_meets_no_cpu_tensor(name, model):
+    args = parse(name, AUGMENTED, "--model", model)
+    network = script(name).build_model(args, {"classes": "abc"})
+    with FakeTensorMode(), torch.no_grad():
+        for layer in network.modules():
+            for store in layer._parameters, layer._buffers:
+                store |= {
+                    k: torch.empty(v.shape, dtype=v.dtype, device="cuda:0") for k, v in store.items() if v is not None
+                }
+        images, keys = torch.empty(2, 16, 16, 3, dtype=torch.uint8, device="cuda:0"), torch.arange(2, device="cuda:0")
+        outputs = [network(preprocess(images, args, keys)), orthogonalise(torch.empty(4, 9, device="cuda:0"))]
+        outputs.append(move_masks(images.select(3, 0), args, keys))
+        assert {output.device.type for output in outputs} == {"cuda"}
+        with pytest.raises(RuntimeError, match="device"):
+            outputs[0] + torch.ones(outputs[0].shape)
+    _per_channel.cache_clear()
+
+
+def test_combining_statistics_never_waits_for_the_device():
+    statistics = Statistics(tracking_layers([torch.nn.BatchNorm1d(3, device="meta")]))  # where reading a value raises
+    statistics.apply(change := statistics.take_change(0, 2))
+    assert change.is_meta and change.shape == (7,)
+
+
+def test_a_skipped_first_fp16_step_leaves_no_uninitialised_momentum():
+    model, scaler = torch.nn.Linear(2, 1, bias=False), torch.amp.GradScaler("cpu")
+    optimizer = build_optimizer(model, parse("regression", "--momentum 0.9 --lr 1"))
+    before = model.weight.detach().clone()
+    for value in torch.inf, 1.0:
+        assert not optimizer.state
+        scaler.scale(model(torch.full((2,), value)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    torch.testing.assert_close(model.weight, before - 1.9)
+
+
+@pytest.mark.parametrize("plugin", ["FSDP", "DEEPSPEED"])
+def test_sharding_plugins_are_refused_at_the_start(tmp_path, monkeypatch, plugin):
+    monkeypatch.setenv(f"ACCELERATE_USE_{plugin}", "true")
+    assert plugin in refusal(train, "regression", tmp_path) and not any(tmp_path.iterdir())
+
+
+def test_an_nccl_failure_is_shown_whole():
+    error = torch.distributed.DistBackendError("NCCL error in: utils.cpp\nError while creating shared memory segment")
+    with mock.patch.object(watch, "end", side_effect=SystemExit) as end, pytest.raises(SystemExit):
+        watch.explain(type(error), error, None)
+    message = end.call_args.args[0]
+    assert all(part in message for part in ("shared memory segment", "NCCL_DEBUG", "--shm-size"))
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_gpu_settings(monkeypatch, capsys, bitwise):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    try:
+        launch.check_gpus()
+        launch.tune_gpus(bitwise)
+        assert "7 of this machine's 8 GPUs are idle" in capsys.readouterr().err
+        with as_saved([]):
+            assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+        fast = {torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark}
+        assert fast == {not bitwise} and torch.are_deterministic_algorithms_enabled() == bitwise
+        if bitwise:
+            with pytest.raises(RuntimeError) as error:
+                torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+            assert "bitwise cannot be kept" in refusal(watch.explain, RuntimeError, error.value, None)
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_sync_batchnorm_keeps_timms_activations_and_torchs_conversion_is_refused(tmp_path):
+    model, images = timm.create_model("mobilenetv3_small_050", num_classes=2).eval(), torch.rand(2, 3, 32, 32)
+    assert pretrained.with_sync_batchnorm(copy.deepcopy(model)).eval()(images).equal(model(images))
+    broken = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert "dropped the activations" in refusal(fit, Accelerator(run_dir=tmp_path), broken)
+
+
+def test_a_restart_clears_nccls_alarm_and_waits_longer_than_its_watchdog(monkeypatch):
+    store = torch.distributed.TCPStore("127.0.0.1", free_port(), is_master=True)
+    store.set("exception_dump", "0")
+    monkeypatch.setattr(launch.dist, "rendezvous", rendezvous := mock.Mock(return_value=iter([(store, 0, 1)])))
+    monkeypatch.setattr(launch.dist, "init_process_group", mock.Mock())
+    launch.join_after_restarts("nccl", timedelta(seconds=5))
+    assert not store.check(["exception_dump"]) and rendezvous.call_args.kwargs["timeout"].seconds > 5 + 60
+    with pytest.raises(torch.distributed.DistError):  # a UserError would end the restarts
+        launch.agree_on_attempt(store, 0, 2, patience=0.1)
+
+
+def test_a_buffer_is_sent_as_a_contiguous_copy_on_the_device(monkeypatch):
+    monkeypatch.setattr(PartialState(), "num_processes", 2)
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda sent, _: sent.fill_(sent.is_contiguous()))
+    copy_from_main(buffer := torch.zeros(2, 3, dtype=torch.bool).T)
+    assert buffer.all()
+    monkeypatch.setattr(PartialState(), "device", torch.device("meta"))
+    monkeypatch.setattr(torch.distributed, "broadcast", broadcast := mock.Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
+        copy_from_main(torch.tensor(0))  # an EMA's count
+    assert broadcast.call_args.args[0].is_meta
+
+
+def test_registered_tensors_come_back_where_they_lay():
+    saved = {"mean": torch.ones(1), "generator": torch.ones(1), "best": [torch.ones(1)]}
+    live = {"mean": torch.ones(1, device="meta"), "generator": torch.ones(1), "best": None}
+    placed = placed_like(saved, live, torch.device("meta"))
+    assert (placed["mean"].is_meta, placed["generator"].is_meta, placed["best"][0].is_meta) == (True, False, True)
+
+
+def test_scoring_keeps_a_precision_that_was_set_the_newer_way(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with as_saved([]):
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_bitwise_settles_tf32_after_accelerate_and_compiles_one_graph(monkeypatch, tmp_path):
+    monkeypatch.setattr(launch, "tune_gpus", tune := mock.Mock())
+    launch.after_accelerator(mock.Mock(device=torch.device("cuda"), mixed_precision="no"), True, 1)
+    tune.assert_called_once_with(bitwise=True)
+    monkeypatch.setattr(torch._dynamo.config, "optimize_ddp", True)
+    fit(Accelerator(run_dir=tmp_path, bitwise=True, micro_batch=8), torch.compile(mlp(), backend="eager"))
+    assert not torch._dynamo.config.optimize_ddp
+
+
+def test_two_optimizers_are_clipped_and_unscaled_once_under_a_loss_scale(tmp_path):
+    def trained(scaler):
+        accelerator, net = Accelerator(run_dir=tmp_path / str(bool(scaler))), mlp()
+        accelerator.scaler = scaler
+        optimizers = [torch.optim.SGD(net[layer].parameters(), 0.5) for layer in (0, 2)]
+        model, loader, *optimizers = accelerator.prepare(net, shuffled(), *optimizers)
+        for _ in accelerator.epochs(loader, 2):
+            for x, y in loader:
+                accelerator.backward(torch.nn.functional.cross_entropy(model(x), y))
+                accelerator.clip_grad_norm_(model.parameters(), 0.3)
+                accelerator.clip_grad_value_(model.parameters(), 0.05)
+                for each in optimizers:
+                    each.step()
+                    each.zero_grad()
+        accelerator.end_training()
+        return net.state_dict()
+
+    torch.testing.assert_close(trained(scaler := torch.amp.GradScaler("cpu", growth_interval=3)), trained(None))
+    assert scaler.get_scale() == 2**18
+
+
+def test_fp16_on_a_cpu_is_recorded_as_the_float32_that_it_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Accelerator, "mixed_precision", "fp16")
+    assert train("regression", tmp_path, "--max-steps 1")["mixed_precision"] == "no"
+    assert "fp16 has no effect" in capsys.readouterr().err
+
+
+def test_workers_are_forked_whatever_pythons_default():
+    loader = Accelerator().prepare(shuffled(num_workers=1))
+    assert loader.shard.multiprocessing_context.get_start_method() == "fork"

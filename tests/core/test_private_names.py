@@ -1,0 +1,63 @@
+"""The libraries' private names that we rely on. Each test fails if its library changes one."""
+
+import pickle
+import sys
+import threading
+
+import accelerate
+import numpy as np
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+
+
+def test_accelerate_lists_what_it_has_prepared_and_wraps_it_once():
+    accelerator, model = accelerate.Accelerator(cpu=True), nn.Linear(1, 1)
+    optimizer = AcceleratedOptimizer(inner := torch.optim.SGD(model.parameters()))
+    optimizer._is_accelerate_prepared = True
+    given = model, optimizer, torch.optim.lr_scheduler.StepLR(inner, 1), torch.utils.data.DataLoader([1])
+    prepared = accelerator.prepare(*given)
+    accelerator.register_for_checkpointing(model)
+    assert prepared[1] is optimizer and accelerator._custom_objects == [model]
+    assert (
+        *accelerator._models,
+        *accelerator._optimizers,
+        *accelerator._schedulers,
+        *accelerator._dataloaders,
+    ) == prepared
+
+
+def test_accelerate_keeps_the_forward_method_that_autocast_wraps():
+    accelerator, model = accelerate.Accelerator(cpu=True), nn.Linear(1, 1)
+    forward, accelerator.native_amp = model.forward, True
+    assert accelerator.prepare_model(model)._original_forward == forward != model.forward
+
+
+def test_a_compiled_module_leads_back_and_dynamo_has_its_switch():
+    assert torch.compile(model := nn.Linear(1, 1))._orig_mod is model and torch._dynamo.config.optimize_ddp
+
+
+def test_ddps_reducer_can_be_armed_and_regrouped():
+    assert callable(torch.distributed.Reducer.prepare_for_backward) and callable(
+        torch.distributed.Reducer._rebuild_buckets
+    )
+
+
+def test_every_batchnorm_shares_a_base_and_a_change_in_place_is_counted():
+    assert all(issubclass(kind, nn.modules.batchnorm._BatchNorm) for kind in (nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert torch.zeros(1).add_(1)._version == 1
+
+
+def test_numpys_pickles_name_the_functions_that_we_allow():
+    assert np.zeros(1).__reduce__()[0] is np._core.multiarray._reconstruct
+    assert (
+        np.float64(1).__reduce__()[0] is np._core.multiarray.scalar and pickle.loads(pickle.dumps(np.float64(1))) == 1
+    )
+
+
+def test_fused_optimizers_tell_the_scaler_that_they_unscale():
+    assert torch.optim.SGD(nn.Linear(1, 1).parameters(), fused=True)._step_supports_amp_scaling
+
+
+def test_another_threads_stack_can_be_read():
+    assert threading.get_ident() in sys._current_frames()

@@ -1,0 +1,26 @@
+"""A job that fails or hangs ends, and names the real cause once."""
+
+import os
+
+import pytest
+from helpers import ROOT, launch_command, run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("fault", "processes", "causes"),
+    [
+        ("exception", 3, ["ValueError: a bad sample"]),
+        ("skip", 3, ["process 2 skipped its backward pass"]),
+        ("loader", 3, ["Process 2: waiting for its data set", "the line that hangs", "Process 0, 1:"]),
+        ("signal", 2, ["a stop could not be honoured", "the line that hangs", "accelerator.backward(loss)"]),
+        ("signal", 1, ["a stop could not be honoured", "the line that hangs"]),
+        ("mismatch", 2, ["not making the same calls", "accelerator.wait_for_everyone()"]),
+    ],
+)
+def test_the_cause_is_named_once(tmp_path, fault, processes, causes):
+    command = launch_command(processes, ROOT / "tests/core/stuck.py", fault, tmp_path / "run")
+    output = run(command, tmp_path / "log", status=1, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "15"})
+    assert all(cause in output for cause in causes), output
+    assert output.count("ERROR: ") <= 1 and "lost contact" not in output, output
