@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from watch import ROOT, launcher, watch
 
-from common._system.progress import table
+from common.tools import table
 
 CLASSES, IMAGES_PER_CLASS = 100, 600
 SHORT_RUN = "--model compact --batch-size 16 --max-steps 20 --limit-eval 32"

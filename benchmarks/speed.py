@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from watch import ROOT, launcher, watch
 
 from common._matmul import linear
-from common._system.machine import _bfloat16_hint, available_cores
-from common._system.progress import table
+from common.tools import available_cores, bfloat16_hint
+from common.tools import table
 from common.data import load_images, load_segmentation, load_table
 
 GPUS = torch.cuda.device_count()
@@ -100,7 +100,7 @@ def main() -> None:
         )
     args = parser.parse_args()
     kinds = ["ours", "ddp", "tuned", *(["lightning"] if importlib.util.find_spec("lightning") else [])]
-    kinds += ["ours bf16", "tuned bf16"] if GPUS or _bfloat16_hint() else []
+    kinds += ["ours bf16", "tuned bf16"] if GPUS or bfloat16_hint() else []
     # The one-process runs show the scaling.
     everyone = [(kind, args.processes) for kind in kinds] + [("ours", 1)] * (args.processes > 1)
     if args.programs:

@@ -22,7 +22,7 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 from watch import ROOT, launcher
 
-from common._system.progress import table
+from common.tools import table
 from common.data import Data, load_table
 
 SHAPES = [(1_000_000, 20), (200, 5_000)]
