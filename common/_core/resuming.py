@@ -27,6 +27,7 @@ class Reopening:
         for optimizer, groups in zip(state.optimizers, position.groups_at_opening):
             if len(optimizer.param_groups) > groups:  # the opening code may add them again
                 del optimizer.param_groups[groups:]
+                optimizer.state.clear()
                 self.digest = None
 
     def end(self) -> None:
