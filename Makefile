@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := $(BIN)/accelerate launch --config_file accelerate_configs/cpu.yaml
 
-.PHONY: demo test test-slow lint bench faults
+.PHONY: demo test test-slow lint bench faults gpu-check
 
 demo: .venv/installed-test
 	rm -rf runs/demo
@@ -27,9 +27,17 @@ lint: .venv/installed-lint
 
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/cost.py
 
 faults: .venv/installed-test
 	$(BIN)/python benchmarks/faults.py $(ARGS)
+
+# It installs nothing, so it lays the package out as an installation would.
+gpu-check:
+	rm -rf build/gpu-check && mkdir -p build/gpu-check
+	cp -r common build/gpu-check && cp -r scripts accelerate_configs build/gpu-check/common
+	PYTHONPATH="$(CURDIR)/build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"

@@ -1,4 +1,4 @@
-"""Skipped without a GPU."""
+"""Skipped without a GPU, but for `make gpu-check`, whose steps are run on the CPU."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torchvision
-from helpers import ACCELERATE, CONFIGS, results, rewind, run, script_file, train, weight_gap, words
+from helpers import ACCELERATE, CONFIGS, ROOT, results, rewind, run, script_file, train, weight_gap, words
 from safetensors.torch import load_file
 
 MLP = "--data synthetic --limit-train 129 --epochs 3 --flip --shift 0.1 --lr 0.05"
@@ -83,3 +83,10 @@ def test_sync_batchnorm_saves_torchvisions_names(tmp_path):
         load_file(tmp_path / "run/model.safetensors")
     )
     assert not outcome.missing_keys
+
+
+@pytest.mark.slow
+def test_gpu_check_runs_its_steps_on_the_cpu_without_datasets(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['datasets'] = None")
+    output = run(["make", "-C", ROOT, "gpu-check"], tmp_path / "log", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert output.count("  ok  ") == 7 and "NO GPU" in output
