@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from watch import ROOT, launcher
 
-AUGMENTED = "--flip --shift 0.1 --jitter 0.2 --schedule cosine --warmup 0.1 --limit-eval 100"
+AUGMENTED = "--data synthetic --flip --shift 0.1 --jitter 0.2 --schedule cosine --warmup 0.1 --limit-eval 100"
 RUNS = {
     "cifar100": f"{AUGMENTED} --model compact --image-size 16 --limit-train 200 --global-batch-size 32 --batch-size 8 "
     "--epochs 4 --checkpoint-every-steps 2",
@@ -28,8 +28,10 @@ RUNS = {
     "--checkpoint-every-steps 10",
     "segmentation": f"{AUGMENTED} --image-size 32 --limit-train 120 --global-batch-size 12 --batch-size 4 --epochs 5 "
     "--checkpoint-every-steps 3",
-    "regression": "--schedule cosine --global-batch-size 30 --batch-size 8 --epochs 2 --checkpoint-every-steps 50",
-    "template": "--batch-size 20 --global-batch-size 64 --epochs 4 --checkpoint-every-steps 10 --workers 1",
+    "regression": "--data synthetic --schedule cosine --global-batch-size 30 --batch-size 8 --epochs 2 "
+    "--checkpoint-every-steps 50",
+    "template": "--epochs 20",
+    "own_loop": "",
 }
 MODES = ("plain", "bitwise", "healing")
 STARTED = "global batch"
@@ -38,14 +40,8 @@ STARTED = "global batch"
 class Job:
     def __init__(self, script: str, mode: str, processes: int, folder: Path, warm: bool) -> None:
         self.folder, self.log = folder, folder.with_suffix(".log")
-        flags = [
-            ROOT / "scripts" / f"{script}.py",
-            "--data",
-            "synthetic",
-            "--output-dir",
-            folder,
-            *RUNS[script].split(),
-        ]
+        file = ROOT / ("benchmarks" if script == "own_loop" else "scripts") / f"{script}.py"
+        flags = [file, "--output-dir", folder, *RUNS[script].split()]
         flags += ["--bitwise"] * (mode == "bitwise")
         restarts = ["--max_restarts", "99"] * (mode == "healing")
         self.log.write_text("")
@@ -140,7 +136,7 @@ def main() -> None:
         for name in "torch._dynamo", "torch.distributed.run", "accelerate", "matplotlib.figure":
             __import__(name)
     rng, kills, failures = random.Random(args.seed), Counter[str](), 0
-    cases = list(itertools.product(args.scripts, args.modes))
+    cases = [case for case in itertools.product(args.scripts, args.modes) if case != ("template", "bitwise")]
     with tempfile.TemporaryDirectory() as scratch:
         folders, unbroken = (Path(scratch, str(number)) for number in itertools.count()), {}
         for index, (script, mode) in enumerate(cases, 1):

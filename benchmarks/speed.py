@@ -18,9 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from watch import ROOT, launcher, watch
 
 from common._matmul import linear
-from common.tools import available_cores, bfloat16_hint
-from common.tools import table
 from common.data import load_images, load_segmentation, load_table
+from common.tools import available_cores, bfloat16_hint, table
 
 GPUS = torch.cuda.device_count()
 STEPS = {"cifar100": 9, "fashion_mnist": 600, "segmentation": 9, "regression": 1280}

@@ -22,8 +22,8 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 from watch import ROOT, launcher
 
-from common.tools import table
 from common.data import Data, load_table
+from common.tools import table
 
 SHAPES = [(1_000_000, 20), (200, 5_000)]
 

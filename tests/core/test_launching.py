@@ -176,7 +176,7 @@ def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it
 def test_a_few_random_kills_lose_nothing(tmp_path):
     command = [
         sys.executable,
-        *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts template --seed 1 --warm"),
+        *words(ROOT / "benchmarks" / "faults.py", "--kills 3 --scripts own_loop --seed 1 --warm"),
     ]
     assert "3 kills" in (output := run(command, tmp_path / "log")) and "0 runs lost or changed" in output
 

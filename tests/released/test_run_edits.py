@@ -124,7 +124,12 @@ def test_a_layer_in_evaluation_mode_stays_so(edited, tmp_path):
 
 def test_the_loaders_own_sampler_is_used(edited, tmp_path):
     loader = "torch.utils.data.DataLoader(range(99), 8, sampler=[7] * 32, collate_fn=lambda rows: collate(train, rows))"
-    collate = "\nseen = []\ndef collate(data, rows): return seen.extend(rows) or torch.utils.data.default_collate([data[0]] * len(rows))"
+    collate = """
+seen = []
+def collate(data, rows):
+    seen.extend(rows)
+    return torch.utils.data.default_collate([data[0]] * len(rows))
+"""
     train(module := edited(SCRIPT, ("run.train_loader()", loader), more=collate), tmp_path, SHORT)
     assert set(module.seen) == {7}
 
