@@ -1,8 +1,10 @@
 """Keeps released import paths working: each gives the module that has its names now."""
 
 import importlib
+import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 OLD_PATHS = {
@@ -32,6 +34,8 @@ class OldPaths:
     """A finder and loader for `sys.meta_path`."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name == "common.scripts.template":  # by its file, so that `-m` can run it
+            return importlib.util.spec_from_file_location(name, Path(__file__).parent / "_released/template.py")
         known = name in MOVED or name in EMPTY_PACKAGES
         return ModuleSpec(name, self, is_package=name in EMPTY_PACKAGES) if known else None  # type: ignore[arg-type]
 

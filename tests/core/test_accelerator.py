@@ -116,9 +116,9 @@ def test_no_pass_is_empty_and_every_sample_weighs_one():
 
 def test_the_template_is_short_and_loads_only_the_core():
     assert len((ROOT / "scripts/template.py").read_text().splitlines()) < 60
-    code = "import sys, common.scripts.template; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("common.")} == {"_core", "_moved", "scripts"}
+    code = "import sys, template; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT / "scripts").split()
+    assert {name.split(".")[1] for name in loaded if name.startswith("common.")} == {"_core", "_moved"}
 
 
 def imports(path):

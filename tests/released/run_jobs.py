@@ -4,7 +4,6 @@ import json
 
 import gan
 import own_script
-import run_script
 from accelerate import PartialState
 from helpers import AUGMENTED, refused, rewind, train
 
@@ -48,7 +47,7 @@ def main(root):
         return here / name
 
     for name, flags in BITWISE.items():
-        script = {"own": own_script, "template": run_script}.get(name, name.split("-")[0])
+        script = own_script if name == "own" else name.split("-")[0]
         train(script, here / f"bitwise-{name}", flags)
         if size == 2 and name in RELAYED:
             train(script, rewound(root / "3" / f"bitwise-{name}", f"relayed-{name}", RELAYED[name]), flags)

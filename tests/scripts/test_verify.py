@@ -29,7 +29,7 @@ def test_our_scripts_pass(tmp_path, name):
 
 
 def test_a_script_written_for_run_passes(tmp_path):
-    assert verify(tmp_path, 0, ROOT / "tests/released/run_script.py", TINY).count("holds") == 2
+    assert verify(tmp_path, 0, ROOT / "common/_released/template.py", TINY).count("holds") == 2
 
 
 def test_dropout_passes_under_bitwise(tmp_path):

@@ -1,11 +1,10 @@
-"""A script written for `Run`, for the tests to edit."""
+"""The template for `Run`, which `common.scripts.template` still names. New projects copy scripts/template.py."""
 
 import sys
 from argparse import Namespace
 
 import torch
 from accelerate import Accelerator
-from common.run import Run
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -14,6 +13,7 @@ from torch.utils.data import Dataset
 from common import launch, options
 from common.data import Data
 from common.metrics import Means
+from common.run import Run
 
 RECIPES: options.Recipes = {"reference": dict(lr=0.01, global_batch_size=64, epochs=5)}
 
