@@ -87,7 +87,7 @@ class Plan:
     """
 
     def __init__(self, accelerator: Accelerator, args: Namespace, data: Data) -> None:
-        self._accelerator, self._args, self._data, self._run = accelerator, args, data, accelerator._run
+        self._accelerator, self.args, self.data, self._run = accelerator, args, data, accelerator._run
         if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
             raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
         records, processes = self._run.records, accelerator.num_processes
@@ -119,13 +119,13 @@ class Plan:
     def splits_to_score(self, epoch: int) -> list[Split]:
         """Validation after each epoch and test after the last; test after each if there is no validation."""
         if epoch == self.epochs[-1] or not self._run.looping:
-            return self._data.evaluation
-        return [] if epoch % _own_flag(self._args, "score_period", 1) else self._data.evaluation[:1]
+            return self.data.evaluation
+        return [] if epoch % _own_flag(self.args, "score_period", 1) else self.data.evaluation[:1]
 
     @contextlib.contextmanager
     def evaluating(self, split: Split, metrics: Metrics) -> Iterator[tuple[nn.Module, Iterator[Any]]]:
         """Gives the model as it would be saved and this process's batches; then combines and logs `metrics`."""
-        run, args = self._run, self._args
+        run, args = self._run, self.args
         if id(split) not in self._shards:
             self._shards[id(split)] = _evaluation.Shard(self._accelerator, split, args.batch_size, self._global_batch)
         with _evaluation.as_saved(run.state.modules):

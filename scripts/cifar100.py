@@ -83,7 +83,7 @@ from torch import Tensor, nn
 
 from common import Accelerator, pretrained
 from common.augment import flip_in_turn, preprocess, start_small
-from common.data import load_images
+from common.data import Split, load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, learning_rate
 from common.small_maps import use_matmul_convolutions
@@ -141,11 +141,15 @@ def main(args: Namespace) -> None:
             optimizer.zero_grad()
 
         for split in plan.splits_to_score(epoch):
-            metrics = ClassificationMetrics(data.spec)
-            with plan.evaluating(split, metrics) as (network, batches):
-                for images, labels, _ in batches:
-                    metrics.add(network(preprocess(images, args)), labels, images)
+            evaluate(plan, split)
     accelerator.end_training()
+
+
+def evaluate(run: Plan, split: Split) -> None:
+    metrics = ClassificationMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for images, labels, _ in batches:
+            metrics.add(model(preprocess(images, run.args)), labels, images)
 
 
 def resnet(name: str, classes: int, small_stem: bool) -> nn.Module:

@@ -49,7 +49,7 @@ from torch import nn
 
 from common import Accelerator
 from common.augment import preprocess
-from common.data import load_images
+from common.data import Split, load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, learning_rate
 from common.training import Plan, accelerator_arguments
@@ -93,11 +93,15 @@ def main(args: Namespace) -> None:
             optimizer.zero_grad()
 
         for split in plan.splits_to_score(epoch):
-            metrics = ClassificationMetrics(data.spec)
-            with plan.evaluating(split, metrics) as (network, batches):
-                for images, labels, _ in batches:
-                    metrics.add(network(preprocess(images, args)), labels, images)
+            evaluate(plan, split)
     accelerator.end_training()
+
+
+def evaluate(run: Plan, split: Split) -> None:
+    metrics = ClassificationMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for images, labels, _ in batches:
+            metrics.add(model(preprocess(images, run.args)), labels, images)
 
 
 if __name__ == "__main__":

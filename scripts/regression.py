@@ -50,7 +50,7 @@ from accelerate.utils import set_seed
 from torch import Tensor, nn
 
 from common import Accelerator
-from common.data import load_table
+from common.data import Split, load_table
 from common.metrics import RegressionMetrics
 from common.optim import build_optimizer, learning_rate
 from common.training import Plan, accelerator_arguments
@@ -98,11 +98,15 @@ def main(args: Namespace) -> None:
             optimizer.zero_grad()
 
         for split in plan.splits_to_score(epoch):
-            metrics = RegressionMetrics(data.spec)
-            with plan.evaluating(split, metrics) as (network, batches):
-                for features, targets, _ in batches:
-                    metrics.add(network(features).squeeze(1), targets)
+            evaluate(plan, split)
     accelerator.end_training()
+
+
+def evaluate(run: Plan, split: Split) -> None:
+    metrics = RegressionMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for features, targets, _ in batches:
+            metrics.add(model(features).squeeze(1), targets)
 
 
 def epochs_for(rows: int, features: int, usual: int) -> int:

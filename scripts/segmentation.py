@@ -118,11 +118,15 @@ def main(args: Namespace) -> None:
             optimizer.zero_grad()
 
         for split in plan.splits_to_score(epoch):
-            metrics = SegmentationMetrics(data.spec)
-            with plan.evaluating(split, metrics) as (network, batches):
-                for images, masks, keys in batches:
-                    metrics.add(network(preprocess(images, args)), masks, images, split.full_masks(keys))
+            evaluate(plan, split)
     accelerator.end_training()
+
+
+def evaluate(run: Plan, split: Split) -> None:
+    metrics = SegmentationMetrics(run.data.spec)
+    with run.evaluating(split, metrics) as (model, batches):
+        for images, masks, keys in batches:
+            metrics.add(model(preprocess(images, run.args)), masks, images, split.full_masks(keys))
 
 
 class UNet(nn.Module):
