@@ -42,10 +42,14 @@ class Replica:
         if not self.ddp.static_graph:
             # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.
             # With that over, a resumed run rounds as an unbroken one does.
+            restored = [each.grad for each in self.parameters]
+            self.ddp.zero_grad()
             with muted_stderr():  # C++ prints a one-off advice against find_unused_parameters
                 self.give_zeros(self.parameters, arm=True)
             self.ddp.zero_grad()
             self.ddp.reducer._rebuild_buckets()  # private: otherwise only a forward pass through the wrapper does it
+            for parameter, gradient in zip(self.parameters, restored):
+                parameter.grad = gradient
 
     def expect_backward(self, reduce: bool) -> None:
         self.reached.clear()
