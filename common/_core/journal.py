@@ -30,6 +30,7 @@ class Journal:
     timed_samples: int = 0
     unlogged_values: dict[str, list[float]] = field(default_factory=dict)  # named beside the loss
     best: dict[str, Any] | None = None  # step, merit, and what it goes by
+    rates: list[float] = field(default_factory=list)  # of the latest step
 
     def add_loss(self, step: int, loss: float) -> None:
         require_finite(loss, step)
@@ -40,11 +41,11 @@ class Journal:
         for name in (name for name in values if name != "loss"):
             self.unlogged_values.setdefault(name, []).append(values[name])
 
-    def take_row(self, step: int, epoch: int, rates: list[float]) -> Row:
+    def take_row(self, step: int, epoch: int) -> Row:
         """The means since the last row."""
         row: Row = {"step": step, "epoch": epoch, "loss": sum(self.unlogged_losses) / len(self.unlogged_losses)}
-        row |= {"lr": rates[0]} if rates else {}
-        row |= {f"lr_{number}": rate for number, rate in enumerate(rates, 1) if rate != rates[0]}
+        row |= {"lr": self.rates[0]} if self.rates else {}
+        row |= {f"lr_{number}": rate for number, rate in enumerate(self.rates, 1) if rate != self.rates[0]}
         row |= {name: plain(sum(values) / len(values)) for name, values in self.unlogged_values.items()}
         self.unlogged_losses, self.unlogged_values = [], {}
         return row

@@ -15,7 +15,6 @@ class Log:
         self.losses = Losses()
         self.rates: dict[int, dict[int, list[float]]] = {}  # by step and optimizer, as they were when it stepped
         self.logged: list[Row] = []
-        self.latest: tuple[int, list[float]] = 0, []  # the last step with a loss, and its rates
         self.recent_loss: float | None = None
 
     def add(self, row: Row) -> bool:
@@ -33,11 +32,11 @@ class Log:
         rows, by_step = [], add_up([part for parts, _ in news for part in parts])
         for step in (step for step in by_step if step <= done):
             self.journal.add_values(step, by_step[step])
-            self.latest = step, [rate for _, rates in sorted(self.rates.get(step, {}).items()) for rate in rates]
+            self.journal.rates = [rate for _, rates in sorted(self.rates.get(step, {}).items()) for rate in rates]
             if step % self.records.settings.log_every == 0:
-                rows.append(self.journal.take_row(step, epoch, self.latest[1]))
+                rows.append(self.journal.take_row(step, epoch))
         if epoch_over and self.journal.unlogged_losses:
-            rows.append(self.journal.take_row(done, epoch, self.latest[1]))
+            rows.append(self.journal.take_row(done, epoch))
         if by_step:
             self.recent_loss = sum(values["loss"] for values in by_step.values()) / len(by_step)
         self.rates = {}

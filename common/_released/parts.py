@@ -13,7 +13,8 @@ from common._core.watch import STOP_SIGNALS, STOPPED_STATUS, end_with_parent  # 
 
 class Journal(journal.Journal):
     def log_losses(self, step: int, epoch: int, rate: float) -> None:
-        self.rows.append(self.take_row(step, epoch, [rate]))
+        self.rates = [rate]
+        self.rows.append(self.take_row(step, epoch))
 
 
 class StopRequest:
