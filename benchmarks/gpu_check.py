@@ -56,7 +56,10 @@ def train(folder: Path, words: str, processes: int = PROCESSES, killed: bool = F
 
 
 def gpu_tests(folder: Path) -> str:
-    run([sys.executable, "-P", "-m", "pytest", "-q", "-n", 4 if GPUS else 0, "tests/scripts/test_gpu.py"], folder / "log")
+    run(
+        [sys.executable, "-P", "-m", "pytest", "-q", "-n", 4 if GPUS else 0, "tests/scripts/test_gpu.py"],
+        folder / "log",
+    )
     return (folder / "log").read_text().splitlines()[-1]
 
 

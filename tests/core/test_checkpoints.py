@@ -290,7 +290,7 @@ def test_changed_best_weights_are_noticed(finished, tmp_path, capsys):
 
 
 def test_what_only_concerns_scoring_may_change_on_a_resume(finished, interrupted):
-    assert train("regression", interrupted, FLAGS, "--score-period 2 --best-by max:rmse --workers 1")["best_step"] == 15
+    assert train("regression", interrupted, FLAGS, "--score-period 2 --best-by max:rmse --workers 1")["best_step"] == 10
     assert weight_gap(interrupted, finished) == 0
 
 

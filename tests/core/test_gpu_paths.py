@@ -135,8 +135,8 @@ def test_registered_tensors_come_back_where_they_lay():
     assert (placed["mean"].is_meta, placed["generator"].is_meta, placed["best"][0].is_meta) == (True, False, True)
 
 
-def test_scoring_keeps_a_precision_that_was_set_the_newer_way(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_scoring_keeps_a_precision_that_was_set_the_newer_way():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     with as_saved([]):
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -145,7 +145,7 @@ def test_scoring_keeps_a_precision_that_was_set_the_newer_way(monkeypatch):
 
 def test_bitwise_settles_tf32_after_accelerate_and_compiles_one_graph(monkeypatch, tmp_path):
     monkeypatch.setattr(launch, "tune_gpus", tune := mock.Mock())
-    launch.after_accelerator(mock.Mock(device=torch.device("cuda"), mixed_precision="no"), True, 1)
+    launch.after_accelerator(mock.Mock(device=torch.device("cuda"), mixed_precision="no", num_processes=1), True, 1)
     tune.assert_called_once_with(bitwise=True)
     monkeypatch.setattr(torch._dynamo.config, "optimize_ddp", True)
     fit(Accelerator(run_dir=tmp_path, bitwise=True, micro_batch=8), torch.compile(mlp(), backend="eager"))
