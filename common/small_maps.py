@@ -5,6 +5,7 @@ only meet padding. Only the forward pass changes: parameters and their names sta
 """
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,9 @@ class MatmulConv2d(nn.Conv2d):
         down, across = self.stride
         linear = _matmul.linear if self.training else F.linear  # scores keep torch's own rounding
         if self.kernel_size == (1, 1):
-            return linear(pixels[:, ::down, ::across], taps.flatten(1)).permute(0, 3, 1, 2)
+            if (down, across) != (1, 1):
+                pixels = _Windows.apply(input, [(slice(0, None, down), slice(0, None, across))])
+            return linear(pixels, taps.flatten(1)).permute(0, 3, 1, 2)
         wide = self.in_channels * self.out_channels >= _WIDE and self.training and _matmul.eager_float32(input)
         if wide and (height, width, down, across) == (3, 3, 1, 1) and count >= 32:
             return _winograd(pixels, taps).permute(0, 3, 1, 2)
@@ -33,9 +36,29 @@ class MatmulConv2d(nn.Conv2d):
             return super().forward(input)
         # Every output pixel sees the whole map, through its own window of the kernel.
         rows, columns = range(0, height, down), range(0, width, across)
-        windows = [taps[:, 1 - y : 1 - y + height, 1 - x : 1 - x + width] for y in rows for x in columns]
-        outputs = linear(pixels.flatten(1), torch.cat(windows).flatten(1))
+        windows = [(slice(1 - y, 1 - y + height), slice(1 - x, 1 - x + width)) for y in rows for x in columns]
+        outputs = linear(pixels.flatten(1), _Windows.apply(self.weight, windows).flatten(1))
         return outputs.view(count, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+
+
+class _Windows(torch.autograd.Function):
+    """Windows of the last two dimensions, joined along the first, with the channels last.
+
+    Left to autograd, each slice would fill and copy a tensor of its own in the backward pass.
+    """
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor, windows: list[tuple[slice, slice]]) -> Tensor:
+        context.shape, context.windows = maps.shape, windows
+        return torch.cat([maps[:, :, rows, columns].permute(0, 2, 3, 1) for rows, columns in windows])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = torch.empty(context.shape, dtype=gradient.dtype, memory_format=torch.channels_last).zero_()
+        parts = gradient.permute(0, 3, 1, 2).chunk(len(context.windows))
+        for (rows, columns), part in reversed(list(zip(context.windows, parts))):  # autograd's order, and its rounding
+            total[:, :, rows, columns].add_(part)
+        return total, None
 
 
 def _winograd(pixels: Tensor, taps: Tensor) -> Tensor:
