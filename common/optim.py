@@ -34,7 +34,28 @@ def _named_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer
     if args.optimizer == "muon-sgd":
         return _RenormalisingMuon(groups, args.lr, args.momentum, nesterov=args.momentum > 0)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[args.optimizer]
-    return kind(groups, args.lr, fused=True)
+    optimizer = kind(groups, args.lr, fused=True)
+    if kind is not Muon and not torch.cuda.is_available():
+        _step_in_memory_order(optimizer)
+    return optimizer
+
+
+def _step_in_memory_order(optimizer: torch.optim.Optimizer) -> None:
+    """On a CPU, fused Adam copies each gradient that is not contiguous, as those of channels-last kernels are not.
+
+    So during a step such kernels, their gradients and their moments are seen in the order in which they lie.
+    """
+    kernels = [each for each in optimizer.param_groups[0]["params"] if each.ndim == 4 and not each.is_contiguous()]
+
+    def permute(*order: int) -> None:
+        for kernel in kernels:
+            for tensor in kernel, kernel.grad, *optimizer.state.get(kernel, {}).values():
+                if tensor is not None and tensor.ndim == 4:
+                    tensor.data = tensor.data.permute(order)
+
+    if kernels:
+        optimizer.register_step_pre_hook(lambda *_: permute(0, 2, 3, 1))
+        optimizer.register_step_post_hook(lambda *_: permute(0, 3, 1, 2))
 
 
 def learning_rate(args: Namespace, step: int, total_steps: int) -> float:

@@ -13,7 +13,7 @@ from helpers import parse, script, train
 from common import options
 from common.augment import move_masks, preprocess
 from common.data import Split
-from common.optim import Muon, learning_rate, orthogonalise
+from common.optim import Muon, build_optimizer, learning_rate, orthogonalise
 from common.sampling import StepSampler, uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
 
@@ -118,6 +118,19 @@ def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
     torch.testing.assert_close(*outputs)
     sum(output.square().sum() for output in outputs).backward()
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (plain, ours)))
+
+
+def test_adam_takes_torchs_own_steps_on_channels_last_kernels():
+    plain = torch.nn.Conv2d(3, 3, 3).to(memory_format=torch.channels_last)
+    ours, images = copy.deepcopy(plain), torch.rand(2, 3, 5, 5)
+    optimizers = [torch.optim.Adam(plain.parameters(), fused=True), build_optimizer(ours, parse("cifar100"))]
+    for model, optimizer in [*zip([plain, ours], optimizers)] * 3:
+        optimizer.zero_grad()
+        model(images).square().sum().backward()
+        optimizer.step()
+    expected = optimizers[0].state[plain.weight]["exp_avg"]
+    assert ours.weight.equal(plain.weight) and ours.weight.stride() == plain.weight.stride()
+    assert optimizers[1].state[ours.weight]["exp_avg"].equal(expected)
 
 
 RECIPES = [
