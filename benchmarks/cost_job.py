@@ -95,13 +95,13 @@ def main(program: str, case: str, folder: Path, kill_epoch: int) -> None:
                 break
         seen["step"].append((time.perf_counter() - started) / len(loader))
         seen["training"].append(peak_bytes() - idle)
-    if kill_epoch < 0:
-        accelerator.end_training()
-    seen["saving"].append(peak_bytes() - idle)
     if case == "tiny":
         started = time.perf_counter()
         fetched = sum(len(inputs) for inputs, _ in loader)
         seen["loader"].append((time.perf_counter() - started) / fetched)
+    if kill_epoch < 0:
+        accelerator.end_training()
+    seen["saving"].append(peak_bytes() - idle)
 
     figures = {name: statistics.median(values) for name, values in seen.items() if values}
     figures |= {name: max(seen[name], default=0) for name in ("training", "saving")}
