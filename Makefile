@@ -28,6 +28,7 @@ lint: .venv/installed-lint
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/cost.py
+	$(BIN)/python benchmarks/scale.py
 
 faults: .venv/installed-test
 	$(BIN)/python benchmarks/faults.py $(ARGS)
