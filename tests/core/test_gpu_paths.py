@@ -143,11 +143,11 @@ def test_scoring_keeps_a_precision_that_was_set_the_newer_way():
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@torch._dynamo.config.patch(optimize_ddp=True)
 def test_bitwise_settles_tf32_after_accelerate_and_compiles_one_graph(monkeypatch, tmp_path):
     monkeypatch.setattr(launch, "tune_gpus", tune := mock.Mock())
     launch.after_accelerator(mock.Mock(device=torch.device("cuda"), mixed_precision="no", num_processes=1), True, 1)
     tune.assert_called_once_with(bitwise=True)
-    monkeypatch.setattr(torch._dynamo.config, "optimize_ddp", True)
     fit(Accelerator(run_dir=tmp_path, bitwise=True, micro_batch=8), torch.compile(mlp(), backend="eager"))
     assert not torch._dynamo.config.optimize_ddp
 
