@@ -1,4 +1,4 @@
-"""python groups.py JOB FOLDER SIZE...: runs JOB's `main` in one gloo group of each size.
+"""python groups.py JOB[:FUNCTION] FOLDER SIZE...: runs JOB's `main`, or FUNCTION, in one gloo group of each size.
 
 The processes are forked from this one, since importing torch in each would take longer than their work.
 """
@@ -24,7 +24,7 @@ def member(job, root, rank, size, port):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
     try:
-        job.main(root)
+        job(root)
     except SystemExit as early:
         raise AssertionError("the job ended early") from early
     assert PartialState().num_processes == size
@@ -33,9 +33,10 @@ def member(job, root, rank, size, port):
 
 
 if __name__ == "__main__":
-    file = Path(__file__).parent / sys.argv[1]
+    module, _, function = sys.argv[1].partition(":")
+    file = Path(__file__).parent / module
     sys.path.append(str(file.parent))
-    job, root = importlib.import_module(file.name), Path(sys.argv[2])
+    job, root = getattr(importlib.import_module(file.name), function or "main"), Path(sys.argv[2])
     gc.freeze()  # as in conftest.py
     for size in map(int, sys.argv[3:]):
         fork, port = multiprocessing.get_context("fork"), free_port()

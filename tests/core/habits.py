@@ -187,7 +187,7 @@ class Noisy(TensorDataset):
 
 @habit(as_plain=False)
 def default_shuffle_and_augmentation(make):
-    workers = int(torch.distributed.is_initialized() and torch.distributed.get_world_size() == 2)
+    workers = int(torch.distributed.is_initialized() and torch.distributed.get_world_size() == 3)
     return fit(make(), mlp(), DataLoader(Subset(Noisy(*table(25).tensors), range(25)), 8, True, num_workers=workers))
 
 

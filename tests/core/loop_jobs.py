@@ -51,31 +51,38 @@ def checkpointed_batchnorm(make):
 BITWISE = [dropout_and_batchnorm, habits.token_losses, habits.sparse_embedding, habits.gradient_accumulation_steps]
 
 
-@mock.patch("common._core.report.draw_report", return_value=b"")
-def main(root, _):
+def run(root, habit, name, kill_at=None, folder=None, **options):
+    here = root / str(PartialState().num_processes)
+    with pytest.raises(Killed) if kill_at else contextlib.nullcontext():
+        with mock.patch("common._core.report.draw_report", return_value=b""):
+            net = habit(maker((folder or here) / habit.__name__ / name, kill_at, **options))
+        if PartialState().is_last_process:
+            torch.save(net.state_dict(), here / f"{habit.__name__}-{name}.pt")
+
+
+def every_habit(root):
+    Accelerator(config={})
+    for habit in habits.HABITS.values():
+        run(root, habit, "whole")
+        for name, every in ("within", 3), ("between", None):  # a resume within an epoch, and between two
+            run(root, habit, name, KILL_AT, save_every=every)
+            run(root, habit, name, save_every=every)
+        if habit.several_passes:
+            run(root, habit, "passes", micro_batch=2)
+        run(root, habit, "whole")  # the finished run gives its script the same weights again
+
+
+def main(root):
     Accelerator(config={})
     size, rank, report = PartialState().num_processes, PartialState().process_index, {}
     here = root / str(size)
-
-    def run(habit, name, kill_at=None, folder=None, **options):
-        with pytest.raises(Killed) if kill_at else contextlib.nullcontext():
-            net = habit(maker((folder or here) / habit.__name__ / name, kill_at, **options))
-            if rank == size - 1:
-                torch.save(net.state_dict(), here / f"{habit.__name__}-{name}.pt")
-
-    for habit in habits.HABITS.values():
-        run(habit, "whole")
-        for name, every in ("within", 3), ("between", None):  # a resume within an epoch, and between two
-            run(habit, name, KILL_AT, save_every=every)
-            run(habit, name, save_every=every)
-        if habit.several_passes:
-            run(habit, "passes", micro_batch=2)
-        run(habit, "whole")  # the finished run gives its script the same weights again
+    if size != 2:  # those are left to the slow tests
+        every_habit(root)
     for habit in BITWISE:
-        run(habit, "bitwise", bitwise=True, micro_batch=3)
+        run(root, habit, "bitwise", bitwise=True, micro_batch=3)
         if size != 2:
-            run(habit, "moved", KILL_AT if size == 3 else None, root, bitwise=True, micro_batch=3, save_every=3)
-    run(checkpointed_batchnorm, "passes", micro_batch=4)
+            run(root, habit, "moved", KILL_AT if size == 3 else None, root, bitwise=True, micro_batch=3, save_every=3)
+    run(root, checkpointed_batchnorm, "passes", micro_batch=4)
 
     if size == 2:
         for name, fault in faults.REFUSED.items():

@@ -11,7 +11,7 @@ from loop_jobs import BITWISE
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-every_size = pytest.mark.parametrize("size", [1, 2, 3])
+every_size = pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow), 3], indirect=True)
 every_habit = pytest.mark.parametrize("name", HABITS)
 
 
@@ -19,6 +19,13 @@ every_habit = pytest.mark.parametrize("name", HABITS)
 def root(tmp_path_factory):
     run_in_groups("core/loop_jobs", root := tmp_path_factory.mktemp("loops"), (3, 2, 1))
     return root
+
+
+@pytest.fixture(scope="module")
+def size(request, root):
+    if request.param == 2:
+        run_in_groups("core/loop_jobs:every_habit", root, [2])
+    return request.param
 
 
 def weights(root, size, name, variant):

@@ -18,7 +18,7 @@ second_only = pytest.mark.parametrize("released", [SECOND], indirect=True)
 every_run = pytest.mark.parametrize("name", RUNS)
 
 
-@pytest.fixture(scope="module", params=[FIRST, SECOND])
+@pytest.fixture(scope="module", params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND])
 def released(request, tmp_path_factory):
     if (folder := tmp_path_factory.getbasetemp() / request.param).exists():
         return folder

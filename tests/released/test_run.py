@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from common.data import Data
 from common.sampling import StepSampler
 
+pytestmark = pytest.mark.slow
 every_size = pytest.mark.parametrize("size", [1, 2, 3])
 
 
