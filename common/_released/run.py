@@ -50,7 +50,10 @@ class Adopted(Accelerator):
     end_training = plain.end_training
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
+        sampler = getattr(data_loader.batch_sampler, "sampler", None)
+        unseeded = sampler if getattr(sampler, "generator", False) is None else None
         prepared = self.plain.prepare_data_loader(self, data_loader, *args, **kwargs)
+        vars(prepared).setdefault("unseeded", unseeded)
         vars(prepared).setdefault("source", data_loader)  # `Run.batches` goes back to it
         return prepared
 
@@ -256,6 +259,8 @@ class Run:
         run, source, self._batches_read = self._core, getattr(loader, "source", None), True
         if source is None or len(source) != len(self._plan.loader):
             raise UserError(FOREIGN_LOADER)
+        if (sampler := vars(loader)["unseeded"]) is not None:
+            sampler.generator = None  # Accelerate has lent it one, but only if there are several processes
         if run.loader is not (own := self._loader_from(source)):
             run.loader, run.cut = own, run.cut_for(own)
             own.set_epoch(run.position.epochs)

@@ -75,6 +75,7 @@ class Tally:
 def parse_args(argv):
     parser = options.Parser(__file__, __doc__, RECIPES)
     parser.add_argument("--per-batch", action="store_true", help="BatchNorm and dropout")
+    parser.add_argument("--drawn", action="store_true", help="a loader of its own, with a weighted sampler")
     return parser.resolve(argv)
 
 
@@ -89,7 +90,11 @@ def main(args):
         optimizer = torch.optim.AdamW([{"params": model.body.parameters()}, {"params": rest}], weight_decay=0.1)
         scheduler = OneCycleLR(optimizer, [3e-4, 3e-2], total_steps=run.schedule_steps)
         ema = AveragedModel(model, accelerator.device)
-        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, run.train_loader(), scheduler)
+        loader = run.train_loader()
+        if args.drawn:
+            sampler = torch.utils.data.WeightedRandomSampler(torch.arange(1.0, 39), 38)
+            loader = torch.utils.data.DataLoader(Words(38), 12, sampler=sampler, collate_fn=pad)
+        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
         accelerator.register_for_checkpointing(ema, tally)
 
         for _epoch in run.epochs(model, optimizer, weights=ema):

@@ -64,6 +64,8 @@ def main(root):
         rewound(here / "per-batch", "per-batch-resumed", 4),
         "--per-batch --global-batch-size 18 --batch-size 3",
     )
+    train(own_script, here / "drawn", "--drawn")
+    train(own_script, rewound(here / "drawn", "drawn-resumed", 6), "--drawn")
     train(gan, here / "gan")
     train(gan, rewound(here / "gan", "gan-resumed", 6))
     report["wiped"] = refused(gan, here / "wiped", "--global-batch-size 16 --batch-size 2")

@@ -46,7 +46,7 @@ def test_bitwise_survives_a_resume_at_another_size(root, name):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("name", ["own", "per-batch", "gan"])
+@pytest.mark.parametrize("name", ["own", "per-batch", "drawn", "gan"])
 def test_the_result_is_that_of_one_process_whatever_the_workers(root, name, size):
     ours, alone = root / str(size) / name, root / "1" / name
     assert results(ours)["world_size"] == size and weight_gap(ours, alone) < 1e-4
@@ -55,7 +55,7 @@ def test_the_result_is_that_of_one_process_whatever_the_workers(root, name, size
 
 
 @every_size
-@pytest.mark.parametrize(("name", "step"), [("own", 6), ("per-batch", 4), ("gan", 6)])
+@pytest.mark.parametrize(("name", "step"), [("own", 6), ("per-batch", 4), ("drawn", 6), ("gan", 6)])
 def test_all_state_resumes_exactly(root, name, step, size):
     resumed = root / str(size) / f"{name}-resumed"
     assert results(resumed)["resumed_from_step"] == step and outcome(resumed) == outcome(root / str(size) / name)
