@@ -56,10 +56,8 @@ def train(folder: Path, words: str, processes: int = PROCESSES, killed: bool = F
 
 
 def gpu_tests(folder: Path) -> str:
-    run(
-        [sys.executable, "-P", "-m", "pytest", "-q", "-n", 4 if GPUS else 0, "tests/scripts/test_gpu.py"],
-        folder / "log",
-    )
+    tests = ["tests/scripts/test_gpu.py", "-m", "not slow"]  # the slow one runs this program
+    run([sys.executable, "-P", "-m", "pytest", "-q", "-n", 4 if GPUS else 0, *tests], folder / "log")
     return (folder / "log").read_text().splitlines()[-1]
 
 
