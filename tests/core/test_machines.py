@@ -131,7 +131,7 @@ def test_doctor_passes_with_the_file_that_the_wizard_writes(machines, tmp_path):
     drive_wizard(config := tmp_path / "wizard.yaml", machines)
     jobs = [machines.start(rank, "--machine_rank", rank, script_file("doctor"), config=config) for rank in (0, 1)]
     assert [job.finish() for job in jobs] == [0, 0], jobs[0].output
-    rows = [line.split() for line in jobs[0].output.splitlines() if " cpu" in line]
+    rows = [line.split() for line in jobs[0].output.splitlines() if " cpu" in line and "threads:" not in line]
     assert [(row[1], row[-1]) for row in rows] == [("0", "True"), ("1", "False")]
     assert not machines.namespaces or [row[-3] for row in rows] == ["wire", "wire"]
     assert "all-reduce: correct" in jobs[0].output and "not shared" in jobs[0].output
