@@ -109,6 +109,11 @@ def likely_causes(one: Trial, several: Trial) -> Iterator[str]:
         causes.append('a summed loss given as a mean. Call accelerator.backward(loss, reduction="sum").')
     if one.trace["draws"] and not one.results["shape"]["bitwise"]:
         causes.append(f"dropout or other random draws in the step, which follow the forward passes. {remedy}")
+    elif one.trace["draws"]:
+        causes.append(
+            "random draws that only some passes or processes make, as in an evaluation before the forward pass. "
+            "Move them after optimizer.step(), or evaluate on a prepared loader."
+        )
     if one.trace["batchnorm"] and not one.results["shape"]["bitwise"]:
         causes.append(f"BatchNorm, which normalises each forward pass by itself. {remedy}")
     yield from causes

@@ -24,14 +24,17 @@ class Pairs(torch.utils.data.Dataset):
         return self.points[index], self.points[index] + torch.tensor(self.generator.normal(size=6)).float()
 
 
-accelerator = Accelerator(run_dir="real-run", **{"bitwise": True, "micro_batch": 4} if fault == "none" else {})
-model = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3 * (fault in ("dropout", "none"))), nn.Linear(16, 6))
+bitwise = fault in ("none", "early_draw")
+accelerator = Accelerator(run_dir="real-run", **{"bitwise": True, "micro_batch": 4} if bitwise else {})
+model = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3 * (bitwise or fault == "dropout")), nn.Linear(16, 6))
 loader = torch.utils.data.DataLoader(Pairs(), 16, shuffle=True)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01), loader)
 count = 0
 for _ in accelerator.epochs(loader, 3):
     for x, y in loader:
         count += 1
+        if fault == "early_draw" and accelerator.is_main_process:
+            torch.randint(64, (8,))
         if fault == "contrastive":
             loss = F.cross_entropy(model(x) @ y.T, torch.arange(len(x)))
         else:

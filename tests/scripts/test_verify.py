@@ -44,6 +44,7 @@ def test_dropout_passes_under_bitwise(tmp_path):
         ("contrastive", "result on 1 and 3", "a loss that compares samples"),
         ("generator", "result on 1 and 3", "a generator of its own"),
         ("dropout", "result on 1 and 3", "dropout or other random draws"),
+        ("early_draw", "result on 1 and 3", "random draws that only some passes"),
     ],
 )
 def test_a_flaw_fails_with_its_cause_first(tmp_path, fault, failing, cause):
