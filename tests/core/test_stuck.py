@@ -23,5 +23,6 @@ def test_the_cause_is_named_once(tmp_path, fault, processes, causes):
     command = launch_command(processes, ROOT / "tests/core/stuck.py", fault, tmp_path / "run")
     output = run(command, tmp_path / "log", status=1, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "15"})
     assert all(cause in output for cause in causes), output
-    ours = output.split("RuntimeError: \n")[0]  # the launcher of a single process quotes its output once more
+    # The launcher of a single process quotes its output once more.
+    ours = output.split("RuntimeError: \n")[0] if processes == 1 else output
     assert ours.count("ERROR: ") <= 1 and "lost contact" not in output, output
