@@ -18,40 +18,40 @@ class OrderedSum:
     """Of lists of tensors, one list per pass, shaped and laid out like `models`. None stands for no gradient."""
 
     def __init__(self, models: list[Tensor], processes: int) -> None:
-        self.models, self.processes = [torch.empty_like(each, device="meta") for each in models], processes
-        self.starts = list(itertools.accumulate((16 * math.ceil(each.numel() / 16) for each in models), initial=0))
-        length = math.ceil((self.starts[-1] + len(models)) / processes)  # a last entry each says whether it was given
-        dtype = torch.float64 if any(each.dtype == torch.float64 for each in models) else torch.float32
+        self.dtypes, self.processes = [each.dtype for each in models], processes
+        layouts = [torch.empty_like(each, device="meta") for each in models]
+        starts = list(itertools.accumulate((16 * math.ceil(each.numel() / 16) for each in models), initial=0))
+        length = math.ceil((starts[-1] + len(models)) / processes)  # a last entry each says whether it was given
+        dtype = torch.float64 if torch.float64 in self.dtypes else torch.float32
         self.total = torch.zeros(length, dtype=dtype, device=models[0].device)
-
-    def unpack(self, flat: Tensor) -> tuple[list[Tensor], Tensor]:
-        slots = [flat.as_strided(each.shape, each.stride(), start) for each, start in zip(self.models, self.starts)]
-        return slots, flat[self.starts[-1] :][: len(slots)]
+        # One block holds each pass in turn and then the result, since a fresh one costs a page fault per page.
+        self.whole = self.total if processes == 1 else self.total.new_empty(processes * length)
+        self.slices = self.whole.view(processes, -1)
+        self.slots = [self.whole.as_strided(each.shape, each.stride(), start) for each, start in zip(layouts, starts)]
+        self.given = self.whole[starts[-1] :][: len(models)]
 
     def add(self, tensors: list[Tensor | None], real: int) -> None:
         """Every process calls this at once, and the first `real` of them count. It empties the list, to free memory."""
-        sent = self.total if self.processes == 1 else self.total.new_zeros(self.processes * len(self.total))
-        slots, given = self.unpack(sent)
-        given += torch.tensor([tensor is not None for tensor in tensors]).to(given.device)
-        for slot in reversed(slots):
+        if self.processes > 1:
+            self.whole.zero_()
+        self.given += torch.tensor([tensor is not None for tensor in tensors]).to(self.given.device)
+        for slot in reversed(self.slots):
             if (tensor := tensors.pop()) is not None:
                 slot += tensor
         if self.processes == 1:
             return
         width = max(1, PIECE // self.processes)
-        for total, columns in zip(self.total.split(width), sent.view(self.processes, -1).split(width, dim=1)):
+        for total, columns in zip(self.total.split(width), self.slices.split(width, dim=1)):
             received = columns.new_empty(columns.shape)
             dist.all_to_all_single(received, columns.contiguous())
             for row in received[:real]:
                 total += row
 
     def result(self) -> list[Tensor | None]:
-        whole = self.total
+        """Ends the sum: a later `add` would overwrite what this returns."""
         if self.processes > 1:  # gloo's all-gather copies everything once more, so each owner broadcasts
-            whole = self.total.new_empty(self.processes * len(self.total))
-            slices = whole.view(self.processes, -1)
-            slices[dist.get_rank()] = self.total
-            for work in [dist.broadcast(each, owner, async_op=True) for owner, each in enumerate(slices)]:
+            self.slices[dist.get_rank()] = self.total
+            for work in [dist.broadcast(each, owner, async_op=True) for owner, each in enumerate(self.slices)]:
                 work.wait()  # type: ignore[union-attr]
-        slots, given = self.unpack(whole)
-        return [slot.to(m.dtype) if count else None for slot, m, count in zip(slots, self.models, given.tolist())]
+        counts = self.given.tolist()
+        return [slot.to(dtype) if count else None for slot, dtype, count in zip(self.slots, self.dtypes, counts)]
