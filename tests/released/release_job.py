@@ -5,6 +5,7 @@ import inspect
 import json
 import pkgutil
 import re
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -27,6 +28,13 @@ CUT = f"{SAVED} --bitwise --global-batch-size 5 --limit-train 11 --limit-eval 3"
 SINCE_THE_SECOND = {
     "bitwise": ("cifar100", f"{CUT} --recipe fast --image-size 8 --data synthetic", None),
     "template": ("template", f"{CUT} --schedule constant", None),
+}
+# From the third release on, today's scripts keep the bytes too.
+SINCE_THE_THIRD = {
+    "bitwise": SINCE_THE_SECOND["bitwise"],
+    "bitwise-grey": ("fashion_mnist", f"{CUT} --recipe fast --flip --class-balance 1 --data synthetic", None),
+    "bitwise-masks": ("segmentation", f"{CUT} --crop 0.7 --dice 1 --class-balance 0.5 --data masks", None),
+    "bitwise-table": ("regression", f"{CUT} --recipe table --score-period 1 --checkpoint-period 1", None),
 }
 COMMANDS = [
     (name, flags)
@@ -72,12 +80,17 @@ def interface(with_constants):
     paths = [each.name for each in pkgutil.walk_packages(common.__path__, "common.") if "._" not in each.name]
     paths += getattr(sys.modules.get("common._moved"), "MOVED", [])
     found = {}
+    if accelerator := getattr(common, "Accelerator", None):
+        own = {name: each for name, each in vars(accelerator).items() if not name.startswith("_")}
+        found = {f"common:Accelerator.{n}": arguments(each) if callable(each) else None for n, each in own.items()}
+        found["common:Accelerator"] = [each for each in arguments(accelerator) if not each[0].startswith("_")]
     for path in paths:
         module = importlib.import_module(path)
         if with_constants:
             found |= {
                 f"{path}:{name}": None for name in re.findall(r"(?m)^([A-Z]\w*) =", Path(module.__file__).read_text())
             }
+        found |= {f"{path}:{name}": None for name in vars(module).get("__all__", [])}
         for name, value in vars(module).items():
             if name.startswith("_") or getattr(value, "__module__", None) != module.__name__:
                 continue
@@ -96,8 +109,15 @@ if __name__ == "__main__":
 
     assert Path(common.__file__).is_relative_to(sys.argv[1])
     first = not Path(sys.argv[1], "common/scripts/template.py").exists()
+    third = Path(sys.argv[1], "common/_core").exists()
     write_data()
-    for name, (script, flags, source) in (RUNS if first else RUNS | SINCE_THE_SECOND).items():
+    runs = RUNS if first else RUNS | (SINCE_THE_THIRD if third else SINCE_THE_SECOND)
+    if third:
+        three_lines = [sys.executable, Path(__file__).with_name("three_lines.py")]
+        subprocess.run([*three_lines, "runs/three-lines"], check=True)
+        assert subprocess.run([*three_lines, "runs/three-lines-killed", "9"]).returncode == -9
+        subprocess.run([sys.executable, Path(sys.argv[1], "common/scripts/template.py"), "--epochs", "1"], check=True)
+    for name, (script, flags, source) in runs.items():
         with mock.patch("common.report.draw_report", return_value=b""):
             call(script, f"{flags} --output-dir runs/{name}")
         if source:
