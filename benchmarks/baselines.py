@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from common._core.journal import UNTIMED_STEPS
-from common._core.machine import available_cores
+from common._core.processes.machine import available_cores
+from common._core.record.journal import UNTIMED_STEPS
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

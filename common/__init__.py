@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from common._core import machine  # noqa: F401  (notes the launcher's process id, before the slow imports)
+from common._core.processes import machine  # noqa: F401  (notes the launcher's process id, before the slow imports)
 from common._moved import OldPaths
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from common._core.console import cell, table
+from common._core.display.console import cell, table
 from common.errors import refuse_if_any, warn
 
 Values = dict[str, Any]

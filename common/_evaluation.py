@@ -10,11 +10,11 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 from torch import nn
 
-from common._core.check_ins import CheckIns
-from common._core.group import copy_from_main
-from common._core.loader import require_whole
-from common._core.randomness import reseed
-from common._core.watch import watch
+from common._core.batches.loader import require_whole
+from common._core.batches.randomness import reseed
+from common._core.processes.check_ins import CheckIns
+from common._core.processes.group import copy_from_main
+from common._core.processes.watch import watch
 from common.data import Split
 from common.errors import UserError
 from common.metrics import Metrics

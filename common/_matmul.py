@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common._core.machine import processor_has
+from common._core.processes.machine import processor_has
 
 LEAST_WORK = 2**23  # multiply-adds; a smaller product does not repay the set-up
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 
 OLD_PATHS = {
-    "_core.files": "files _system.files",
-    "_core.console": "progress _system.progress",
-    "_core.group": "together _system.leader",
+    "_core.saving.files": "files _system.files",
+    "_core.display.console": "progress _system.progress",
+    "_core.processes.group": "together _system.leader",
     "_released.machine": "machine _system.machine",
     "_released.launch": "launch",
     "_released.run": "run",

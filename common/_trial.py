@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common._core import randomness
-from common._core.gathering import same_everywhere
-from common._core.loader import Fetcher, Request
-from common._core.run import Run
+from common._core.batches import randomness
+from common._core.batches.gathering import same_everywhere
+from common._core.batches.loader import Fetcher, Request
+from common._core.run.run import Run
 
 TRACED_UPDATES = 3
 

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common._core.group import on_main
+from common._core.processes.group import on_main
 from common.data.hub import reason, within_patience
 from common.errors import UserError
 

@@ -8,14 +8,15 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from common._compare import newest_step
-from common._core import checkpoint, provenance
-from common._core.console import scalars, table
-from common._core.files import FORMAT_VERSION, as_json, write_whole, writing
-from common._core.folder import RunFolder
-from common._core.group import on_main
-from common._core.launch import local_processes
-from common._core.machine import available_cores, bfloat16_hint
-from common._core.state import fingerprint
+from common._core.display.console import scalars, table
+from common._core.processes.group import on_main
+from common._core.processes.launch import local_processes
+from common._core.processes.machine import available_cores, bfloat16_hint
+from common._core.record import provenance
+from common._core.record.folder import RunFolder
+from common._core.saving import checkpoint
+from common._core.saving.files import FORMAT_VERSION, as_json, write_whole, writing
+from common._core.saving.state import fingerprint
 from common._evaluation import Shard, as_saved, combined_scores, full_float32, panel, uncertainty
 from common._tiles import class_map_in_tiles
 from common.errors import UserError, warn
@@ -96,14 +97,14 @@ def _checkpoint_weights(run: Path) -> tuple[dict[str, Tensor], str]:
 
 
 def draw_scores(results: dict[str, Any], metrics: Metrics, split: str) -> bytes:
-    from common._core import report  # matplotlib is slow to import
+    from common._core.display import report  # matplotlib is slow to import
 
     return report.draw_report(results, [], *panel(metrics, split))
 
 
 def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:
     """A PNG of the image, from 0 to 1, under its classes' colours, with a legend."""
-    from common._core.report import as_png
+    from common._core.display.report import as_png
     from common._panels import overlay_with_legend
 
     (height, width), zoom = labels.shape, max(1, 900 / max(labels.shape)) / 100

@@ -12,9 +12,9 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 from common import Accelerator, _evaluation, options
-from common._core import launch
-from common._core.journal import RESERVED, plain, require_finite
-from common._core.randomness import reseed
+from common._core.batches.randomness import reseed
+from common._core.processes import launch
+from common._core.record.journal import RESERVED, plain, require_finite
 from common._core.settings import Settings
 from common.data import Data, Split
 from common.errors import UserError, refuse_if_any, warn

@@ -22,15 +22,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from . import gathering, launch
+from .batches import gathering
+from .batches.loader import Loader
 from .errors import UserError, refuse_if_any, warn_once
-from .journal import plain
-from .loader import Loader
-from .optimizer import Optimizer
-from .replicas import Replica
-from .run import Run
+from .processes import launch
+from .record.journal import plain
+from .run.run import Run
+from .saving.state import TrainingState, parameters_of
 from .settings import Settings, differences
-from .state import TrainingState, parameters_of
+from .updates.optimizer import Optimizer
+from .updates.replicas import Replica
 
 SHARDING = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin torch_tp_plugin parallelism_config"
 

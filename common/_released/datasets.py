@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import gather_object, set_seed
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from common._core.randomness import reseed
+from common._core.batches.randomness import reseed
 from common.data.splits import Data, Split, _agreed, _hold_out, _shuffled
 from common.errors import UserError, warn
 

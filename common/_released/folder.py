@@ -8,10 +8,11 @@ import safetensors.torch
 from torch import nn
 
 from common import training
-from common._core import checkpoint, folder, provenance
-from common._core.checkpoint import CONTENTS, MANIFEST  # noqa: F401
-from common._core.files import FORMAT_VERSION, write_whole  # noqa: F401
-from common._core.folder import LOCK_PATIENCE_SECONDS  # noqa: F401
+from common._core.record import folder, provenance
+from common._core.record.folder import LOCK_PATIENCE_SECONDS  # noqa: F401
+from common._core.saving import checkpoint
+from common._core.saving.checkpoint import CONTENTS, MANIFEST  # noqa: F401
+from common._core.saving.files import FORMAT_VERSION, write_whole  # noqa: F401
 from common.data import Data
 
 Checkpoint = dict[str, Any]  # "model", "optimizer" (with all other state) and "progress"

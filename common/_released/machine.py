@@ -1,6 +1,6 @@
 """`common.machine`."""
 
-from common._core.machine import *  # noqa: F403
-from common._core.machine import bfloat16_hint
+from common._core.processes.machine import *  # noqa: F403
+from common._core.processes.machine import bfloat16_hint
 
 _bfloat16_hint = bfloat16_hint

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from accelerate import Accelerator
 
-from common._core import journal
-from common._core.check_ins import SECONDS_APART, CheckIns  # noqa: F401
-from common._core.journal import RESERVED, UNTIMED_STEPS, require_finite, tracker_values  # noqa: F401
-from common._core.watch import STOP_SIGNALS, STOPPED_STATUS, end_with_parent  # noqa: F401
+from common._core.processes.check_ins import SECONDS_APART, CheckIns  # noqa: F401
+from common._core.processes.watch import STOP_SIGNALS, STOPPED_STATUS, end_with_parent  # noqa: F401
+from common._core.record import journal
+from common._core.record.journal import RESERVED, UNTIMED_STEPS, require_finite, tracker_values  # noqa: F401
 
 
 class Journal(journal.Journal):

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from common._core.state import TrainingState, inner_optimizer
+from common._core.saving.state import TrainingState, inner_optimizer
 from common.errors import warn
 from common.optim import _scheduled
 

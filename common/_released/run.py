@@ -16,13 +16,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from common import Accelerator, training
-from common._core import run as core
-from common._core.journal import RESERVED, Row
-from common._core.loader import Loader
-from common._core.replicas import Replica
-from common._core.state import TrainingState, inner_optimizer, parameters_of
-from common._core.updates import Tally, Updates
-from common._core.watch import watch
+from common._core.batches.loader import Loader
+from common._core.processes.watch import watch
+from common._core.record.journal import RESERVED, Row
+from common._core.run import run as core
+from common._core.saving.state import TrainingState, inner_optimizer, parameters_of
+from common._core.updates.replicas import Replica
+from common._core.updates.updates import Tally, Updates
 from common._released.rates import Rates
 from common.data import Data, Split
 from common.errors import UserError, warn

@@ -23,6 +23,6 @@ def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dic
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
-    from common._core import report  # matplotlib is slow to import
+    from common._core.display import report  # matplotlib is slow to import
 
     return getattr(report, name)

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from common import _panels
-from common._core.report import as_png
+from common._core.display.report import as_png
 from common.augment import move_masks, preprocess
 from common.data.splits import Data
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from common._core.files import as_json, write_whole
-from common._core.group import on_main, once_per_machine
+from common._core.processes.group import on_main, once_per_machine
+from common._core.saving.files import as_json, write_whole
 from common.data import _checks, _summary, cache, folders, hub, synthetic
 from common.data._images import reader as classification
 from common.data._masks import reader as segmentation

@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from common import Accelerator
-from common._core.passes import Cut
+from common._core.batches.passes import Cut
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from common import tools
 from common._compare import compare
-from common._core import launch
+from common._core.processes import launch
 
 FLAGS = "--limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2 --val-fraction 0.1"
 
@@ -157,7 +157,7 @@ def test_dropout_resumes_exactly(tmp_path, monkeypatch):
     ],
 )
 def test_when_checkpoints_are_saved(tmp_path, flags, steps, monkeypatch):
-    monkeypatch.setattr("common._core.check_ins.SECONDS_APART", 1e6)
+    monkeypatch.setattr("common._core.processes.check_ins.SECONDS_APART", 1e6)
     train("regression", tmp_path, FLAGS, flags, "--keep-checkpoints 9")
     assert checkpoint_steps(tmp_path) == steps
 

@@ -13,11 +13,11 @@ from helpers import free_port, parse, refusal, script, train
 from torch._subclasses import FakeTensorMode
 
 from common import Accelerator, pretrained
-from common._core import launch
-from common._core.batchnorm import Statistics, tracking_layers
-from common._core.group import copy_from_main
-from common._core.state import placed_like
-from common._core.watch import watch
+from common._core.processes import launch
+from common._core.processes.group import copy_from_main
+from common._core.processes.watch import watch
+from common._core.saving.state import placed_like
+from common._core.updates.batchnorm import Statistics, tracking_layers
 from common._evaluation import as_saved
 from common.augment import _per_channel, move_masks, preprocess
 from common.optim import build_optimizer, orthogonalise

@@ -44,6 +44,6 @@ def test_any_other_edit_gets_a_warning_on_a_finished_run_too(edited, tmp_path, c
 def test_an_upgrade_that_changes_a_librarys_layers_is_no_refusal(edited, tmp_path, monkeypatch, capsys):
     train(module := edited(REGRESSION), tmp_path / "run", SHORT)
     monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
-    monkeypatch.setattr("common._core.provenance.version", lambda name: "99")
+    monkeypatch.setattr("common._core.record.provenance.version", lambda name: "99")
     assert train(module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)["resumed_from_step"] == 8
     assert "is ReLU6, but was ReLU" in capsys.readouterr().err

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from common._core.console import Progress
+from common._core.display.console import Progress
 from common._core.errors import UserError, a_few, refuse_if_any
 from common.data import folders, hub
 from common.data._options import ReadOptions

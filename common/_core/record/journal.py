@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 
 UNTIMED_STEPS = 3  # after each start: they allocate, tune and compile
 RESERVED = ("step", "epoch", "lr", "split")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from .errors import UserError
+from ..errors import UserError
+from ..processes.watch import obey_only_parent
 from .passes import Cut, Turn
 from .randomness import Place, reseed, watching_for_draws
-from .watch import obey_only_parent
 
 KEPT_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
 

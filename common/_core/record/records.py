@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from ..errors import UserError, refuse_if_any, warn
+from ..processes.group import on_main
+from ..saving.files import FORMAT_VERSION, write_whole
+from ..saving.outcomes import OutcomeCheck
+from ..saving.state import TrainingState, kind_of
+from ..settings import Position, Settings, differences
 from . import provenance
-from .errors import UserError, refuse_if_any, warn
-from .files import FORMAT_VERSION, write_whole
 from .folder import Earlier, RunFolder
-from .group import on_main
 from .journal import Journal, Row, plain
-from .outcomes import OutcomeCheck
-from .settings import Position, Settings, differences
-from .state import TrainingState, kind_of
 from .trackers import Trackers
 
 
@@ -192,7 +192,7 @@ class Records:
                 results["best_step"] = self.folder.best_step(self.journal.best["step"])
             self.folder.write_results(self.state.scored.state_dict(), results, self.card, self.files)
             try:
-                from . import report  # matplotlib is slow to import
+                from ..display import report  # matplotlib is slow to import
 
                 picture = report.draw_report(results, self.journal.rows, *self.panel)
                 write_whole(self.folder.path / "report.png", picture)

@@ -5,9 +5,9 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from .errors import warn
+from ..errors import warn
+from ..settings import Settings
 from .journal import Row, tracker_values
-from .settings import Settings
 
 
 class Trackers:

@@ -24,7 +24,7 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list
 
-from .errors import UserError, a_few, banner, claim
+from ..errors import UserError, a_few, banner, claim
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run the same command again
@@ -173,7 +173,7 @@ def main_stack() -> str:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)  # documented, despite its name
     trace = getattr(sys, "last_traceback", None)
     entries = traceback.extract_tb(trace) if trace else traceback.extract_stack(frame)
-    libraries = ("-packages", "<frozen", str(Path(__file__).parent), str(Path(os.__file__).parent))
+    libraries = ("-packages", "<frozen", str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
     own = [entry for entry in entries[:-1] if not any(part in entry.filename for part in libraries)]
     loading = any(entry.filename.endswith("dataloader.py") for entry in entries)
     return "waiting for its data set" * loading + "\n" + "".join(traceback.format_list(own[-8:] + entries[-1:]))

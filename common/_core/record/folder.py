@@ -10,11 +10,11 @@ from typing import IO, NamedTuple
 import safetensors
 from torch import Tensor
 
-from . import checkpoint
-from .errors import UserError, warn
-from .files import FORMAT_VERSION, as_json, checksum, lock, sync, write_whole, writing
+from ..errors import UserError, warn
+from ..saving import checkpoint
+from ..saving.files import FORMAT_VERSION, as_json, checksum, lock, sync, write_whole, writing
+from ..saving.state import fingerprint
 from .journal import Row
-from .state import fingerprint
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
 CARD = ("format_version", "options", "reading", "data_digest", "global_batch_size", "sources", "versions", "weights")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batches.passes import Turn
+from ..errors import UserError
 from .batchnorm import Statistics
-from .errors import UserError
 from .ordered_sum import OrderedSum
-from .passes import Turn
 from .updates import Gradients, Tally, Updates
 
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .console import muted_stderr
-from .errors import UserError
+from ..display.console import muted_stderr
+from ..errors import UserError
 
 LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective of its own
 

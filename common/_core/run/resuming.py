@@ -9,13 +9,13 @@ from pathlib import Path
 
 from accelerate.utils import gather_object
 
-from .errors import UserError, warn
-from .group import on_main
-from .journal import Row
-from .loader import Loader
-from .records import Records
-from .settings import Position
-from .state import TrainingState, load_weights
+from ..batches.loader import Loader
+from ..errors import UserError, warn
+from ..processes.group import on_main
+from ..record.journal import Row
+from ..record.records import Records
+from ..saving.state import TrainingState, load_weights
+from ..settings import Position
 
 
 class Reopening:

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
+from ..display.console import outlive_readers
+from ..errors import UserError, refuse_if_any, refused_before_restart, warn, warn_once
 from . import machine
-from .console import outlive_readers
-from .errors import UserError, refuse_if_any, refused_before_restart, warn, warn_once
 from .watch import end_with_parent, watch
 
 SHARDING_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")

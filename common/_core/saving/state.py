@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
+from ..errors import UserError, warn
+from ..processes.group import copy_from_main, from_main, work_while_others_wait
 from . import checkpoint
-from .errors import UserError, warn
-from .group import copy_from_main, from_main, work_while_others_wait
 
 SENT_ALONE = 2**16  # elements; smaller tensors travel together
 

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 from .watch import watch
 
 T = TypeVar("T")

@@ -1,10 +1,10 @@
 """A run's first and last lines."""
 
+from ..batches.passes import Cut
+from ..processes.machine import bfloat16_hint
+from ..record.journal import Row
+from ..record.records import Records
 from .console import cell, scalars, table
-from .journal import Row
-from .machine import bfloat16_hint
-from .passes import Cut
-from .records import Records
 
 
 def opening_lines(records: Records, cut: Cut, first_step: int) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .errors import warn_once
+from ..errors import warn_once
 from .journal import Losses, Row, add_up
 from .records import Records
 

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ..batches.passes import Turn
+from ..errors import UserError
+from ..saving.state import TrainingState, parameters_of
 from .batchnorm import Statistics, tracking_layers
-from .errors import UserError
 from .ordered_sum import OrderedSum
-from .passes import Turn
 from .replicas import Replica, sparse_parameters
-from .state import TrainingState, parameters_of
 
 Gradients = list[Tensor | None]
 

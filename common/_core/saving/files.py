@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import UserError, warn
+from ..errors import UserError, warn
 
 FORMAT_VERSION = 3  # of checkpoints, model.json and results.json
 

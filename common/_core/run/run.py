@@ -17,24 +17,26 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import errors, resuming, summary
-from .bitwise import BitwiseUpdates
-from .check_ins import CheckIns
-from .console import Progress, cell
-from .errors import UserError, warn, warn_once
-from .group import from_main, on_main
-from .journal import UNTIMED_STEPS, Row
-from .loader import Loader
-from .log import Log
-from .optimizer import Optimizer
-from .passes import Cut, Turn
-from .randomness import Place, reseed, undisturbed
-from .records import Records
-from .replicas import Replica
-from .settings import Position, Settings
-from .state import TrainingState, parameters_of
-from .updates import Updates
-from .watch import STOPPED_STATUS, watch
+from .. import errors
+from ..batches.loader import Loader
+from ..batches.passes import Cut, Turn
+from ..batches.randomness import Place, reseed, undisturbed
+from ..display import summary
+from ..display.console import Progress, cell
+from ..errors import UserError, warn, warn_once
+from ..processes.check_ins import CheckIns
+from ..processes.group import from_main, on_main
+from ..processes.watch import STOPPED_STATUS, watch
+from ..record.journal import UNTIMED_STEPS, Row
+from ..record.log import Log
+from ..record.records import Records
+from ..saving.state import TrainingState, parameters_of
+from ..settings import Position, Settings
+from ..updates.bitwise import BitwiseUpdates
+from ..updates.optimizer import Optimizer
+from ..updates.replicas import Replica
+from ..updates.updates import Updates
+from . import resuming
 
 
 class Run:

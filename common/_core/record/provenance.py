@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 
-from .errors import UserError, warn
+from ..errors import UserError, warn
 
 LIBRARIES = ("ddp-recipes", "torch", "torchvision", "accelerate", "datasets", "numpy", "pillow", "timm")
 

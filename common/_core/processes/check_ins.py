@@ -5,7 +5,7 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from .errors import UserError
+from ..errors import UserError
 from .watch import watch
 
 SECONDS_APART = 2.0  # well inside the launcher's grace period

@@ -20,7 +20,7 @@ import torch
 from numpy._core.multiarray import _reconstruct, scalar  # private, but these are the names that pickles hold
 from torch import Tensor
 
-from .errors import UserError, warn
+from ..errors import UserError, warn
 from .files import FORMAT_VERSION, as_json, checksum, sync, write_whole, writing
 
 CONTENTS = WEIGHTS, REST, PROGRESS = "model.safetensors", "optimizer.pt", "progress.json"

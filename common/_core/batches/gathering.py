@@ -8,11 +8,11 @@ import torch
 from accelerate.utils import gather_object, honor_type, send_to_device
 from torch import Tensor
 
-from .errors import UserError, warn_once
+from ..errors import UserError, warn_once
 from .passes import Pass
 
 if TYPE_CHECKING:
-    from .run import Run
+    from ..run.run import Run
 
 
 def gather_for_metrics(run: "Run", value: Any, as_objects: bool) -> Any:

@@ -4,8 +4,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from .batchnorm import tracking_layers
-from .errors import UserError, warn_once
+from ..errors import UserError, warn_once
+from ..updates.batchnorm import tracking_layers
 from .state import TrainingState, fingerprint
 
 KEPT = "Nothing was saved, so the last good checkpoint stands."

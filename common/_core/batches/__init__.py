@@ -1,0 +1,1 @@
+"""Which samples a process gets, with which random numbers, and gathering what it computed from them."""

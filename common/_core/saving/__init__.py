@@ -1,0 +1,1 @@
+"""The state of a script, and the checkpoints that hold it."""
