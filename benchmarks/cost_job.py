@@ -41,10 +41,9 @@ def make_accelerator(program: str, folder: Path) -> Any:
     if program == "plain":
         return accelerate.Accelerator(cpu=not torch.cuda.is_available())
     from common import Accelerator
-    from common._core.settings import Settings
 
     bitwise: dict[str, Any] = {"bitwise": True, "micro_batch": 2} if program == "bitwise" else {}
-    return Accelerator(run_dir=folder, config={}, _settings=Settings(save_period=2), **bitwise)
+    return Accelerator(run_dir=folder, config={}, save_every_epochs=2, **bitwise)
 
 
 def plain_epochs(accelerator: accelerate.Accelerator, folder: Path) -> Iterable[int]:

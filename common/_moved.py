@@ -27,6 +27,7 @@ OLD_PATHS = {
     "data._masks.ids": "data.masks",
 }
 MOVED = {f"common.{old}": f"common.{new}" for new, paths in OLD_PATHS.items() for old in paths.split()}
+PROGRAMS = {"common.scripts.template": "template.py", "common._trial": "trial.py"}
 EMPTY_PACKAGES = ("common._system", "common.data._tables")
 
 
@@ -34,8 +35,8 @@ class OldPaths:
     """A finder and loader for `sys.meta_path`."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name == "common.scripts.template":  # by its file, so that `-m` can run it
-            return importlib.util.spec_from_file_location(name, Path(__file__).parent / "_released/template.py")
+        if name in PROGRAMS:  # by their files, so that `-m` can run them
+            return importlib.util.spec_from_file_location(name, Path(__file__).parent / "_released" / PROGRAMS[name])
         known = name in MOVED or name in EMPTY_PACKAGES
         return ModuleSpec(name, self, is_package=name in EMPTY_PACKAGES) if known else None  # type: ignore[arg-type]
 

@@ -1,9 +1,10 @@
-"""Exact metrics: each process adds up its own shard, and the sums are combined once."""
+"""Exact metrics: sums over every sample, divided once at the end."""
 
 import itertools
+import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from common._core.record.journal import Scores
 from common.errors import UserError
 
 if TYPE_CHECKING:
@@ -47,7 +49,23 @@ class Metrics:
         if room := self.most_examples - len(self.examples):
             self.examples += zip(*(column[:room].cpu().numpy().copy() for column in columns))
 
+    def result(self) -> Scores:
+        """For `accelerator.log`, once all that was gathered has been added: the scores, intervals and panel."""
+        self.examples = self._choose_examples(self.examples)
+        scores = json.loads(json.dumps(self.scores(), default=lambda value: value.tolist()))
+        if not math.isfinite(loss := scores.get("loss") or 0):
+            raise UserError(f"the model's loss in evaluation is {loss}: NaN or infinite. Look for NaN in the data.")
+        return Scores(scores, self._interval(), self.draw if self._draws else None)
+
+    @property
+    def _draws(self) -> bool:
+        return type(self).draw is not Metrics.draw
+
+    def drawing(self, split: str) -> Callable[[Any], None] | None:
+        return (lambda figure: self.draw(figure, split)) if self._draws else None
+
     def combine_processes(self) -> None:
+        """Where each process has added only its own samples, in place of gathering them."""
         shards = gather_object([(self.sums, self.examples)])
         self.sums = {}
         for sums, _ in shards:
@@ -100,12 +118,15 @@ class Means(Metrics):
 class ClassificationMetrics(Metrics):
     headline, most_examples = "accuracy", 12
 
-    def add(self, logits: Tensor, labels: Tensor, images: Tensor) -> None:
+    def add(self, logits: Tensor, labels: Tensor, images: Tensor, losses: Tensor | None = None) -> None:
+        """`images` are for the report. `losses` has one value per sample, and is cross-entropy by default."""
+        if losses is None:
+            losses = F.cross_entropy(logits.double(), labels, reduction="sum")
         predicted = logits.argmax(1)
         top5 = logits.topk(min(5, logits.shape[1])).indices
         self.add_sums(
             samples=len(labels),
-            loss=F.cross_entropy(logits.double(), labels, reduction="sum").item(),
+            loss=losses.double().sum().item(),
             top5=(top5 == labels[:, None]).sum().item(),
             pairs=Counter(zip(labels.tolist(), predicted.tolist())),  # a confusion matrix without its zeros
         )
@@ -115,7 +136,7 @@ class ClassificationMetrics(Metrics):
         for index, (label, guess) in enumerate(zip(labels.tolist(), predicted.tolist())):
             if kept[label, label == guess] < wanted and len(self.examples) < 20 * self.most_examples:
                 kept[label, label == guess] += 1
-                self.examples.append((images[index].cpu().numpy().copy(), label, guess))
+                self.examples.append((_as_picture(images[index]), label, guess))
 
     def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         """Half of them mistakes, if there are that many: those from the worst classes, the rest from the best."""
@@ -171,12 +192,29 @@ class SegmentationMetrics(Metrics):
     def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor]) -> None:
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
         self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
-        for scores, truth in zip(logits, full_masks):
-            counts = _pixel_counts(class_map(scores, *truth.shape), truth.to(logits.device), len(scores))
-            is_few = len(self.sums.get("by_image", [])) < _FEW_SAMPLES
-            self.add_sums(**counts, by_image=[np.stack(list(counts.values()))] * is_few)
+        self._add_counts(self.measure(logits, masks, images, full_masks, losses)[2])
+
+    def measure(
+        self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor], losses: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's summed loss, labelled pixels and pixel counts, which are far cheaper to gather than logits."""
         if len(self.examples) < self.most_examples:  # one per batch: neighbours are often frames of one scene
             self._remember(images[:1], masks[:1], logits[:1].argmax(1))
+        counts = [
+            _pixel_counts(class_map(scores, *truth.shape), truth.to(logits.device), len(scores))
+            for scores, truth in zip(logits, full_masks)
+        ]
+        return losses.double().flatten(1).sum(1), (masks != IGNORE).flatten(1).sum(1), torch.stack(counts)
+
+    def add_measured(self, losses: Tensor, pixels: Tensor, counts: Tensor) -> None:
+        self.add_sums(samples=len(losses), loss=losses.sum().item(), loss_pixels=pixels.sum().item())
+        self._add_counts(counts)
+
+    def _add_counts(self, counts: Tensor) -> None:
+        for of_image in counts.cpu().numpy():
+            true, predicted, both = of_image
+            is_few = len(self.sums.get("by_image", [])) < _FEW_SAMPLES
+            self.add_sums(true=true, predicted=predicted, both=both, by_image=[of_image] * is_few)
 
     def scores(self) -> dict[str, Any]:
         both, true = self.sums["both"], self.sums["true"]
@@ -212,8 +250,11 @@ class RegressionMetrics(Metrics):
 
     headline, most_examples = "r2", 2000
 
-    def add(self, predictions: Tensor, targets: Tensor) -> None:
-        errors, values = predictions.double() - targets, targets.double()
+    def add(self, predictions: Tensor, targets: Tensor, losses: Tensor | None = None) -> None:
+        """`losses` has one value per sample, and is the squared error by default."""
+        errors = predictions.double() - targets
+        values = targets.double()
+        self.add_sums(loss=(errors.square() if losses is None else losses.double()).sum().item())
         self.add_sums(samples=len(targets), squared=errors.square().sum().item(), absolute=errors.abs().sum().item())
         self.add_sums(target=values.sum().item(), target_squared=values.square().sum().item())
         self._remember(targets, predictions)
@@ -224,7 +265,7 @@ class RegressionMetrics(Metrics):
         varies = spread > 1e-12 * self.sums["target_squared"]
         return {
             "samples": samples,
-            "loss": self.sums["squared"] / samples,
+            "loss": self.sums.get("loss", self.sums["squared"]) / samples,
             "rmse": unit * (self.sums["squared"] / samples) ** 0.5,
             "mae": unit * self.sums["absolute"] / samples,
             "r2": 1 - self.sums["squared"] / spread if varies else None,
@@ -248,6 +289,14 @@ class RegressionMetrics(Metrics):
         _panels.regression(figure, self, split)
 
 
+def _as_picture(image: Tensor) -> np.ndarray:
+    """Pixels (H, W, C) as they are, or a model's input (C, H, W) stretched from black to white."""
+    if image.is_floating_point() and image.ndim == 3 and len(image) in (1, 3):
+        image = image - image.min()
+        image = (255 * image / image.max().clamp(min=1e-12)).permute(1, 2, 0).to(torch.uint8)
+    return image.cpu().numpy().copy()
+
+
 def _jackknife(score: float, without_each: np.ndarray, lowest: float) -> list[float]:
     """From the score as it would be without each sample in turn."""
     margin = _Z * math.sqrt((len(without_each) - 1) * without_each.var())
@@ -262,13 +311,13 @@ def _class_by_class(examples: list[tuple[Any, ...]], labels: list[int]) -> list[
     return [each for turn in itertools.zip_longest(*by_class.values()) for each in turn if each is not None]
 
 
-def _pixel_counts(predicted: Tensor, truth: Tensor, classes: int) -> dict[str, np.ndarray]:
+def _pixel_counts(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
     """The labelled pixels of each class: true, predicted, and both. In pieces, since a photo has many."""
     counts = torch.zeros(3, classes, dtype=torch.long, device=truth.device)
     for guesses, labels in zip(predicted.flatten().split(2**20), truth.flatten().split(2**20)):
         guesses, labels = guesses[labels != IGNORE], labels[labels != IGNORE]
         counts += torch.stack([ids.bincount(minlength=classes) for ids in (labels, guesses, labels[labels == guesses])])
-    return dict(zip(("true", "predicted", "both"), counts.cpu().numpy()))
+    return counts
 
 
 def class_map(logits: Tensor, height: int, width: int) -> Tensor:

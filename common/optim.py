@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from common._matmul import matmul
 
@@ -58,8 +59,23 @@ def _step_in_memory_order(optimizer: torch.optim.Optimizer) -> None:
         optimizer.register_step_post_hook(lambda *_: permute(0, 3, 1, 2))
 
 
+def build_scheduler(optimizer: torch.optim.Optimizer, args: Namespace, total_steps: int) -> LambdaLR:
+    """--schedule and --warmup, on each parameter group's own learning rate."""
+
+    def rule(step: int, peak: float = 1.0) -> float:
+        return _scheduled(peak, args.schedule, args.warmup, step, total_steps)
+
+    return _Schedule(optimizer, rule)
+
+
+class _Schedule(LambdaLR):
+    def get_lr(self) -> list[Any]:
+        """Multiplying by the peak only afterwards would round otherwise than `learning_rate` does."""
+        return [rule(self.last_epoch, peak) for rule, peak in zip(self.lr_lambdas, self.base_lrs)]  # type: ignore[call-arg]
+
+
 def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
-    """The rate for the update that follows `step` finished ones."""
+    """The learning rate for the update that follows `step` finished ones."""
     return _scheduled(args.lr, args.schedule, args.warmup, step, total_steps)
 
 
@@ -67,7 +83,7 @@ def _scheduled(peak: float, schedule: str, warmup: float, step: int, total_steps
     warmup_steps = round(warmup * total_steps)
     if step < warmup_steps:
         return peak * (step + 1) / warmup_steps
-    done = (step - warmup_steps) / (total_steps - warmup_steps)
+    done = (step - warmup_steps) / max(1, total_steps - warmup_steps)
     return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
 
 

@@ -1,5 +1,6 @@
 """What the scripts that use and check a run share: reading its folder, finished or not, and writing their output."""
 
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,22 +9,23 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from common._compare import newest_step
+from common._core.display import summary
 from common._core.display.console import scalars, table
 from common._core.processes.group import on_main
 from common._core.processes.launch import local_processes
 from common._core.processes.machine import available_cores, bfloat16_hint
 from common._core.record import provenance
 from common._core.record.folder import RunFolder
-from common._core.saving import checkpoint
+from common._core.saving import checkpoint, formats
 from common._core.saving.files import FORMAT_VERSION, as_json, write_whole, writing
 from common._core.saving.state import fingerprint
-from common._evaluation import Shard, as_saved, combined_scores, full_float32, panel, uncertainty
+from common._precision import as_saved, full_float32
 from common._tiles import class_map_in_tiles
 from common.errors import UserError, warn
 from common.metrics import Metrics
 
 __all__ = ["read_card", "check_model", "read_weights", "class_map_in_tiles"]
-__all__ += ["Shard", "as_saved", "combined_scores", "full_float32", "uncertainty"]
+__all__ += ["as_saved", "full_float32", "uncertainty"]
 __all__ += ["draw_scores", "draw_overlay", "scalars", "table", "as_json", "write_whole", "writing", "on_main"]
 __all__ += ["local_processes", "available_cores", "bfloat16_hint"]
 
@@ -42,17 +44,11 @@ def read_card(run: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is not from a run of ours. The training command writes it again.")
     if card["format_version"] > FORMAT_VERSION:
         raise UserError(f"{run} has format version {card['format_version']}. Upgrade ddp-recipes to read it.")
-    if "data_digest" not in card:  # format 1 has these in its results alone
-        results = RunFolder(run).read_json("results.json")
-        card |= {name: results[name] for name in ("data_digest", "global_batch_size") if name in results}
-    if "task" not in card:  # before format 3
-        telling = {"columns": "regression", "mask_ids": "segmentation", "image_size": "classification"}
-        card["task"] = next((task for key, task in telling.items() if key in card.get("spec", {})), None)
-    return card
+    return formats.upgraded_card(card, RunFolder(run).read_json("results.json"))
 
 
 def check_model(card: dict[str, Any], model: nn.Module, script: Path, run: Path, insist: bool) -> None:
-    provenance.check_unchanged(card, [provenance.describe_layers(model)], script, run, insist)
+    provenance.check_unchanged(card, [model], script, run, insist)
 
 
 def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
@@ -71,11 +67,12 @@ def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
     record = folder.read_json("results.json") or folder.read_json("model.json")
     if best:
         about = folder.about_best()
-        step, found = about.get("step"), str(sum(map(fingerprint, weights.values())))
+        step = about.get("step")
+        found = str(sum(map(fingerprint, weights.values())))
         unchanged = step is not None and about.get("fingerprint", found) == found
     else:
         step = record.get("weights", {}).get("step", record.get("steps"))
-        unchanged = folder.has_own_weights(record) and ("weights" in record or record.get("format_version", 1) < 3)
+        unchanged = folder.has_own_weights(record) and ("weights" in record or not formats.has_checksum(record))
     if not unchanged:
         warn(
             f"{path} is not the file that this run wrote: it is damaged, or was put there. It is used as it is."
@@ -90,7 +87,8 @@ def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
 def _checkpoint_weights(run: Path) -> tuple[dict[str, Tensor], str]:
     if not (found := checkpoint.newest(run / "checkpoints")):
         raise UserError(f"{run} has no weights: the run ended before its first checkpoint.")
-    folder, step = found[0], found[1]["steps"]
+    folder, progress = found
+    step = progress["steps"]
     warn(f"{run} has no final weights, so those of step {step:,} are used.")
     averaged = checkpoint.load_plain(folder / checkpoint.REST, lazily=True).get("scored")
     return averaged or safetensors.torch.load_file(folder / checkpoint.WEIGHTS), f"Weights: {folder}, of step {step:,}"
@@ -99,7 +97,7 @@ def _checkpoint_weights(run: Path) -> tuple[dict[str, Tensor], str]:
 def draw_scores(results: dict[str, Any], metrics: Metrics, split: str) -> bytes:
     from common._core.display import report  # matplotlib is slow to import
 
-    return report.draw_report(results, [], *panel(metrics, split))
+    return report.draw_report(results, [], split, metrics.headline, metrics.drawing(split))
 
 
 def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:
@@ -107,7 +105,20 @@ def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:
     from common._core.display.report import as_png
     from common._panels import overlay_with_legend
 
-    (height, width), zoom = labels.shape, max(1, 900 / max(labels.shape)) / 100
+    height, width = labels.shape
+    zoom = max(1, 900 / max(labels.shape)) / 100
     return as_png(
         lambda figure: overlay_with_legend(figure, image, labels, names), width * zoom + 2, max(6, height * zoom)
     )
+
+
+def uncertainty(metrics: Metrics, split: str) -> str:
+    """A sentence, if the split has few samples."""
+    return "".join(summary.uncertainties(split, metrics.sums.get("samples"), metrics._interval()))
+
+
+def __getattr__(name: str) -> Any:
+    """What only copies of earlier scripts use."""
+    if name not in ("Shard", "combined_scores"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("common._released.shards"), name)

@@ -1,74 +1,145 @@
-"""What the shipped scripts' flags mean: the accelerator's arguments, the batches, the length and the scoring."""
+"""What the shipped scripts' flags mean: the accelerator's arguments, the loaders, the length and what is scored when.
 
-import contextlib
+It uses only what any script can: the accelerator's public arguments and methods.
+"""
+
+import importlib
 import math
 from argparse import Namespace
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedDataParallelKwargs
-from torch import nn
+from accelerate.utils import InitProcessGroupKwargs
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader
 
-from common import Accelerator, _evaluation, options
-from common._core.batches.randomness import reseed
+from common import Accelerator, options
 from common._core.processes import launch
-from common._core.record.journal import RESERVED, plain, require_finite
-from common._core.settings import Settings
+from common._core.saving import formats
 from common.data import Data, Split
-from common.errors import UserError, refuse_if_any, warn
-from common.metrics import Metrics
+from common.errors import UserError, refuse_if_any
 from common.options import _own_flag
 from common.sampling import StepSampler
 
+Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
+_EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
-def accelerator_arguments(args: Namespace, all_parameters_used: bool = False) -> dict[str, Any]:
-    """With `all_parameters_used`, the gradients travel without a note of which parameters have one."""
-    settings = _settings(args)
+
+def accelerator_arguments(
+    args: Namespace, all_parameters_used: bool = False, best: str | None = None
+) -> dict[str, Any]:
+    """`best` is the score that picks the best weights unless --best-by names another, as in "max:accuracy"."""
+    bitwise = bool(_own_flag(args, "bitwise"))
     if torch.cuda.is_available():
-        launch.tune_gpus(settings.bitwise)
+        launch.tune_gpus(bitwise)
     return {
         "run_dir": args.output_dir,
         "config": options._shared_by_machines(args),
-        "micro_batch": settings.micro_batch,
-        "bitwise": settings.bitwise,
-        "save_every": settings.save_every,
-        "best": settings.best,
+        "allow_changed_model": bool(_own_flag(args, "allow_changed_model")),
+        "best": _own_flag(args, "best_by") or best,
+        "micro_batch": args.batch_size,
+        "bitwise": bitwise,
+        "bitwise_threads": _own_flag(args, "bitwise_threads", 1),
+        "allow_unused_parameters": not all_parameters_used,
+        "save_every": args.checkpoint_every_steps,
+        "save_every_epochs": args.checkpoint_period,
+        "save_every_minutes": args.checkpoint_minutes,
+        "keep_checkpoints": args.keep_checkpoints,
+        "log_every": args.log_every,
         "log_with": args.log_with,
-        "kwargs_handlers": [DistributedDataParallelKwargs(gradient_as_bucket_view=True)] if all_parameters_used else [],
-        "_settings": settings,
+        "kwargs_handlers": [InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))],
     }
 
 
-def _settings(args: Namespace) -> Settings:
+def loaders(
+    accelerator: Accelerator, args: Namespace, data: Data, transform: Transform | None = None, with_keys: bool = False
+) -> tuple[DataLoader, dict[str, DataLoader]]:
+    """The training loader, and one for each split to score. Batches are (inputs, targets), and then the keys.
+
+    `transform(inputs, args, keys)` is applied to each batch, and gets no keys in evaluation.
+    """
+
+    def collate(training: bool) -> Callable[[Any], Any]:
+        def arrange(batch: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, ...]:
+            inputs, targets, keys = batch
+            if transform:
+                inputs = transform(inputs, args, keys.to(inputs.device, non_blocking=True) if training else None)
+            return (inputs, targets, keys) if with_keys else (inputs, targets)
+
+        return arrange
+
+    for split in data.train, *data.evaluation:
+        split.workers = _own_flag(args, "workers", 0)
+    global_batch = _global_batch_size(args, formats.peek(accelerator.run_dir), accelerator.num_processes)
+    shuffled = _ShuffledKeys(len(data.train), global_batch, args.seed)
+    train_loader = data.train.loader(shuffled, accelerator.device, collate(training=True))
+    return train_loader, {
+        split.name: evaluation_loader(accelerator, split, args.batch_size, global_batch, collate(training=False))
+        for split in data.evaluation
+    }
+
+
+def evaluation_loader(
+    accelerator: Accelerator, split: Split, micro_batch: int | None, global_batch: int, collate: Any = None
+) -> DataLoader:
+    size = _evaluation_batch_size(split, micro_batch, global_batch)
+    batches = BatchSampler(range(len(split)), size * accelerator.num_processes, drop_last=False)
+    loader = split.loader(batches, accelerator.device, collate)
+    loader.micro_batch = size  # type: ignore[attr-defined]  # more fits without gradients than in training
+    return loader
+
+
+def run_length(args: Namespace, loader: DataLoader) -> tuple[range, int]:
+    """The epochs to run, from 1, and the steps of the schedule, which --max-steps may cut short."""
+    schedule_steps = args.epochs * len(loader)
+    if args.max_steps and "epochs" not in args.given:
+        schedule_steps = max(schedule_steps, args.max_steps)
+    steps = min(schedule_steps, args.max_steps or schedule_steps)
+    return range(1, math.ceil(steps / len(loader)) + 1), schedule_steps
+
+
+def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int, data: Data | None = None) -> None:
+    """Tells the run its flags, which a resume must repeat, and what predict.py needs to know of the data."""
+    if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
+        raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
     parsing = options._parsing(args)
-    return Settings(
-        run_dir=Path(args.output_dir),
-        micro_batch=args.batch_size,
-        bitwise=bool(_own_flag(args, "bitwise")),
-        save_every=args.checkpoint_every_steps,
-        best=_own_flag(args, "best_by"),
-        script=Path(parsing["file"] or f"{args.script}.py").absolute(),
-        argv=parsing["argv"],
-        seed=args.seed,
-        save_period=args.checkpoint_period,
-        save_minutes=args.checkpoint_minutes,
-        keep=args.keep_checkpoints,
-        log_every=args.log_every,
-        timeout=args.timeout,
-        bitwise_threads=_own_flag(args, "bitwise_threads", 1),
-        allow_changed_model=bool(_own_flag(args, "allow_changed_model")),
-        checks_own_config=True,
-        saves_before_closing=True,
+    accelerator.describe(
+        flags=options.experiment(args),
+        may_change=_free_flags(args, formats.peek(accelerator.run_dir)),
+        command=[parsing["file"] or f"{args.script}.py", *parsing["argv"]],
+        facts={"schedule_steps": schedule_steps},
     )
+    if data:
+        facts = {"data": data.source, "data_digest": data.digest, "data_probe": data.probe}
+        files = {"held_out.json": data.held_out_names(), "data.json": data.summary}
+        card = {"task": data.task, "spec": data.spec}
+        accelerator.describe(facts=facts | {"reading": data.reader_version}, files=files | {"model.json": card})
+
+
+class Scoring:
+    """The first split, which is validation if there is one, is scored every few epochs, and all are at the end."""
+
+    def __init__(self, loaders: dict[str, DataLoader], period: int) -> None:
+        self._loaders = list(loaders.items())
+        self._period = period
+        self._up_to_date = 0  # how many of them the latest weights were scored on
+
+    def after_epoch(self, epoch: int) -> list[tuple[str, DataLoader]]:
+        self._up_to_date = 0 if epoch % self._period else 1
+        return self._loaders[: self._up_to_date]
+
+    def at_end(self) -> list[tuple[str, DataLoader]]:
+        return self._loaders[self._up_to_date :]
 
 
 class _ShuffledKeys:
     """A batch sampler. The seed and the epoch fix its order."""
 
     def __init__(self, samples: int, batch_size: int, seed: int) -> None:
-        self.steps, self.batch_size = StepSampler(samples, batch_size, seed=seed), batch_size
+        self.steps = StepSampler(samples, batch_size, seed=seed)
+        self.batch_size = batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self.steps.first_step = epoch * len(self)
@@ -80,104 +151,41 @@ class _ShuffledKeys:
         return (keys.tolist() for keys in self.steps.global_batches())
 
 
-class Plan:
-    """The training `loader`, the `epochs` and the `schedule_steps` that the flags ask for, and the scoring.
-
-    It refuses flags that contradict the run in --output-dir, whose global batch it keeps on any number of processes.
-    """
-
-    def __init__(self, accelerator: Accelerator, args: Namespace, data: Data) -> None:
-        self._accelerator, self.args, self.data, self._run = accelerator, args, data, accelerator._run
-        if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
-            raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
-        records, processes = self._run.records, accelerator.num_processes
-        self._global_batch = args.global_batch_size or (args.batch_size or 0) * processes
-        if earlier := records.earlier.record:
-            _refuse_contradictions(earlier, args, data, processes)
-            self._global_batch = earlier["global_batch_size"]
-        if not self._global_batch:
-            raise UserError("give --global-batch-size or --batch-size, or set one of them in the script's recipe.")
-        for split in data.train, *data.evaluation:
-            split.workers = _own_flag(args, "workers", 0)
-        self.loader = data.train.loader(
-            _ShuffledKeys(len(data.train), self._global_batch, args.seed), accelerator.device
-        )
-
-        self.schedule_steps = args.epochs * len(self.loader)  # --max-steps may end the run sooner
-        if args.max_steps and "epochs" not in args.given:
-            self.schedule_steps = max(self.schedule_steps, args.max_steps)
-        last_step = min(self.schedule_steps, args.max_steps or self.schedule_steps)
-        self.epochs = range(1, math.ceil(last_step / len(self.loader)) + 1)
-
-        self._run.settings.config, self._run.settings.last_step = options.experiment(args), last_step
-        records.about |= {"data": data.source, "data_digest": data.digest, "data_probe": data.probe}
-        records.about |= {"reading": data.reader_version, "schedule_steps": self.schedule_steps}
-        records.card |= {"task": data.task, "spec": data.spec}
-        records.files |= {"held_out.json": data.held_out_names(), "data.json": data.summary}
-        self._shards: dict[int, _evaluation.Shard] = {}
-
-    def splits_to_score(self, epoch: int) -> list[Split]:
-        """Validation after each epoch and test after the last; test after each if there is no validation."""
-        if epoch == self.epochs[-1] or not self._run.looping:
-            return self.data.evaluation
-        return [] if epoch % _own_flag(self.args, "score_period", 1) else self.data.evaluation[:1]
-
-    @contextlib.contextmanager
-    def evaluating(self, split: Split, metrics: Metrics) -> Iterator[tuple[nn.Module, Iterator[Any]]]:
-        """Gives the model as it would be saved and this process's batches; then combines and logs `metrics`."""
-        run, args = self._run, self.args
-        if id(split) not in self._shards:
-            self._shards[id(split)] = _evaluation.Shard(self._accelerator, split, args.batch_size, self._global_batch)
-        with _evaluation.as_saved(run.state.modules):
-            yield run.state.scored, self._shards[id(split)].batches(args.seed, self._stop_if_saved)
-        reseed(args.seed, run.epoch, 2, 2, device=run.device)
-        scores, step = _evaluation.combined_scores(metrics), run.position.updates
-        require_finite(scores.get("loss") or 0, step)
-        if taken := scores.keys() & set(RESERVED):
-            raise UserError(f"a score cannot be called {', '.join(taken)}: the log uses that name.")
-        scores = plain(scores)
-        if split.name == "validation" and not (run.reopening or run.finished_before):
-            self._keep_if_best(metrics, scores)
-        run.records.panel = _evaluation.panel(metrics, split.name)
-        run.records.remarks[split.name] = _evaluation.uncertainty(metrics, split.name)
-        if interval := metrics._interval():
-            run.records.extra_results.setdefault("intervals", {})[split.name] = interval
-        run.log_row({"step": step, "epoch": run.epoch, "split": split.name, **scores})
-
-    def _stop_if_saved(self) -> None:
-        """Otherwise the run stops when the epoch's closing code is over, since it may have changed some state."""
-        if self._run.records.saved_step == self._run.position.updates:
-            self._run.stop()
-
-    def _keep_if_best(self, metrics: Metrics, scores: dict[str, Any]) -> None:
-        records, best_by = self._run.records, self._run.settings.best
-        if not records.journal.best:  # checkpoints of format 1 have only their log to tell
-            for row in (row for row in records.journal.rows if row.get("split") == "validation"):
-                merit = _evaluation.merit(metrics, row, best_by)
-                if merit is not None and merit > (records.journal.best or {"merit": -math.inf})["merit"]:
-                    records.journal.best = {"step": row["step"], "merit": merit}
-        if (merit := _evaluation.merit(metrics, scores, best_by)) is not None:
-            records.keep_if_best(self._run.position.updates, merit)
+def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: int) -> int:
+    return max(micro_batch or min(global_batch, _EVALUATION_BATCH), split.cheap_batch)
 
 
-def _refuse_contradictions(earlier: dict[str, Any], args: Namespace, data: Data, processes: int) -> None:
-    """`earlier` is the progress in a checkpoint, or the results of a finished run."""
-    heading = f"{args.output_dir} holds a different run. Repeat its command, or choose another --output-dir:"
-    if "data_digest" not in earlier:
-        refuse_if_any([f"it was made by {earlier.get('script')}.py"], heading)
-    free = {"data", "global_batch_size", *options.LENGTH, *({"score_period", "best_by"} & options._added(args).keys())}
+def _global_batch_size(args: Namespace, earlier: dict[str, Any] | None, processes: int) -> int:
+    """A run keeps its global batch on any number of processes."""
+    asked = args.global_batch_size or (args.batch_size or 0) * processes
+    if not asked:
+        raise UserError("give --global-batch-size or --batch-size, or set one of them in the script's recipe.")
+    if not (earlier and earlier["options"].get("script") == args.script):
+        return asked
+    kept = earlier["global_batch_size"]
+    same_flag = args.batch_size == earlier.get("flags", earlier["options"]).get("batch_size")
+    if asked != kept and (args.global_batch_size or not same_flag):
+        flag = "--global-batch-size" if args.global_batch_size else f"--batch-size × {processes} processes"
+        heading = f"{args.output_dir} holds a different run. Repeat its command, or choose another --output-dir:"
+        refuse_if_any([f"{flag} is {asked}, but the global batch is {kept} in that run"], heading)
+    return kept
+
+
+def _free_flags(args: Namespace, earlier: dict[str, Any] | None) -> set[str]:
+    """Those that a resume may change. The data and the global batch are compared by what they come to."""
+    added = options._added(args)
+    free = {"data", "global_batch_size", *options.LENGTH, *({"score_period", "best_by"} & added.keys())}
     if not _own_flag(args, "bitwise"):
         free.add("batch_size")
-    ours = {name: value for name, value in options.experiment(args).items() if name not in free}
-    theirs = options._added(args) | earlier.get("flags", earlier["options"])  # one that it lacked was at its default
-    found = options.differences(ours, theirs, "in that run")
-    same_batch_flag = args.batch_size == theirs["batch_size"]
-    batch = args.global_batch_size or (None if same_batch_flag else args.batch_size * processes)
-    if batch not in (None, earlier["global_batch_size"]):
-        flag = "--global-batch-size" if args.global_batch_size else f"--batch-size × {processes} processes"
-        found.append(f"{flag} is {batch}, but the global batch is {earlier['global_batch_size']} in that run")
-    if data.digest != earlier["data_digest"]:
-        found.append(f"--data {data.source} gives other samples than {earlier['data']} gave in that run")
-    refuse_if_any(found, heading)
-    if data.probe != earlier.get("data_probe"):
-        warn(f"the data sets give other samples than they gave to the run in {args.output_dir}. Have they changed?")
+    if earlier:  # a flag that only one side has contradicts nothing, unless it is new and has been set
+        ours = options.experiment(args)
+        one_sided = ours.keys() ^ earlier.get("flags", earlier["options"]).keys()
+        free |= {name for name in one_sided if ours.get(name) == added.get(name, ours.get(name))} - {"script"}
+    return free
+
+
+def __getattr__(name: str) -> Any:
+    """What only copies of earlier scripts use."""
+    if name != "Plan":
+        raise AttributeError(name)
+    return importlib.import_module("common._released.plan").Plan

@@ -1,4 +1,4 @@
-"""What a run is asked to be, and where it stands."""
+"""What a run is asked to be."""
 
 import hashlib
 import json
@@ -8,53 +8,114 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .record import secrets
+
+COUNTS = ("micro_batch", "bitwise_threads", "save_every", "save_every_epochs", "keep_checkpoints", "log_every")
+
 
 @dataclass
 class Settings:
+    """The accelerator's arguments, and what `describe` has added. The config holds no secret."""
+
     run_dir: Path = Path()
     config: dict[str, Any] = field(default_factory=dict)
-    micro_batch: int | None = None
-    bitwise: bool = False
-    save_every: int | None = None
+    may_change: set[str] = field(default_factory=set)
+    allow_changed_model: bool = False
     best: str | None = None
 
-    # The shipped scripts have flags for these.
-    script: Path = field(default_factory=lambda: Path(sys.argv[0]).absolute())
-    argv: list[str] = field(default_factory=lambda: sys.argv[1:])
-    seed: int | None = None  # None: the script's own
-    last_step: int | None = None
-    save_period: int = 1  # in epochs
-    save_minutes: float = 5.0
-    keep: int = 3
-    log_every: int = 20
-    timeout: int = 600
+    micro_batch: int | None = None
+    bitwise: bool = False
     bitwise_threads: int = 1
-    allow_changed_model: bool = False
-    checks_own_config: bool = False  # against the folder's run, where some options may change
-    # An epoch is saved before its closing code, not after. A resumed run then passes through an empty batch loop,
-    # which a script that averages or prints its last loss would not survive.
-    saves_before_closing: bool = False
+    allow_unused_parameters: bool = True
 
-    def as_config(self, values: Any) -> dict[str, Any]:
-        """As it comes back from JSON. The run's own folder is no part of it, so that the folder may move."""
+    save_every: int | None = None
+    save_every_epochs: int = 1
+    save_every_minutes: float = 5.0
+    keep_checkpoints: int = 3
+    log_every: int = 20
 
-        def as_text(value: Any) -> Any:
-            if isinstance(value, set | frozenset):
-                return sorted(map(str, value))
-            return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+    script: Path = field(default_factory=lambda: Path(sys.argv[0]).absolute())
+    argv: list[str] = field(default_factory=lambda: sys.argv[1:], repr=False)
+    secret_values: set[str] = field(default_factory=set, repr=False)
+    config_is_flags: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)
 
-        if values is None:
-            pieces = (piece for word in self.argv for piece in (word.split("=", 1) if word[:2] == "--" else [word]))
-            values = {"arguments": [piece for piece in pieces if not self.is_run_dir(piece)]}
-        values = values if hasattr(values, "items") else vars(values)
-        return json.loads(json.dumps({k: v for k, v in values.items() if not self.is_run_dir(v)}, default=as_text))
+    def faults(self) -> list[str]:
+        faults = []
+        for name in COUNTS:
+            value = getattr(self, name)
+            may_be_none = name in ("micro_batch", "save_every")
+            if not (isinstance(value, int) and value > 0 or value is None and may_be_none):
+                faults.append(f"{name}: expected a whole number from 1, not {value!r}")
+        if not (isinstance(self.save_every_minutes, int | float) and self.save_every_minutes >= 0):
+            faults.append(f"save_every_minutes: expected a number from 0, not {self.save_every_minutes!r}")
+        if self.bitwise and not self.micro_batch:
+            faults.append("bitwise: it needs micro_batch, which fixes how a batch is split")
+        if self.best is not None and not re.fullmatch(r"(min|max):.+", self.best):
+            faults.append(f"best: expected min:NAME or max:NAME, not {self.best}")
+        return faults
+
+    def set_config(self, given: Any) -> None:
+        """By default the config is the command's arguments, and the folder follows the config."""
+        config = self.as_json(given)
+        self.secret_values |= secrets.values_in(config) | secrets.values_in(self.argv)
+        self.config = secrets.hidden(config)
+        if self.run_dir == Path():
+            # Earlier releases hashed the whole config.
+            earlier = self.folder_for(config)
+            self.run_dir = earlier if earlier.exists() else self.folder_for(self.binding(config))
+
+    def set_flags(self, flags: dict[str, Any]) -> None:
+        config = json.loads(json.dumps(flags, default=as_text))
+        self.secret_values |= secrets.values_in(config)
+        self.config = secrets.hidden(config)
+        self.config_is_flags = True
+
+    def binding(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The part of a config that a resume must repeat."""
+        binding = {name: value for name, value in config.items() if name not in self.may_change}
+        if isinstance(words := binding.get("arguments"), list):
+            binding["arguments"] = without_flags(words, self.may_change)
+        return secrets.blanked(binding)
+
+    def as_json(self, given: Any) -> dict[str, Any]:
+        """The run's own folder is no part of the config, so that the folder may move."""
+        if given is None:
+            words = []
+            for word in self.argv:
+                words += word.split("=", 1) if word.startswith("--") else [word]
+            given = {"arguments": [word for word in words if not self.is_run_dir(word)]}
+        entries = given.items() if hasattr(given, "items") else vars(given).items()
+        config = {name: value for name, value in entries if not self.is_run_dir(value)}
+        return json.loads(json.dumps(config, default=as_text))
 
     def is_run_dir(self, value: Any) -> bool:
         return isinstance(value, str | Path) and Path(value) == self.run_dir != Path()
 
-    def default_run_dir(self) -> Path:
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+    def folder_for(self, config: dict[str, Any]) -> Path:
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
         return Path("runs", f"{self.script.stem}-{digest[:8]}")
+
+
+def as_text(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def without_flags(words: list[Any], names: set[str]) -> list[Any]:
+    """A command's words, without the named flags and their values."""
+    kept = []
+    skipping = False
+    for word in words:
+        if str(word).startswith("--"):
+            skipping = word[2:].replace("-", "_") in names
+        if not skipping:
+            kept.append(word)
+    return kept
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
@@ -63,24 +124,3 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> lis
         for name in ours | theirs
         if ours.get(name) != theirs.get(name) and repr(ours.get(name)) != repr(theirs.get(name))  # NaN is NaN
     ]
-
-
-@dataclass
-class Position:
-    updates: int = 0
-    batches: int = 0
-    epochs: int = 0  # that are over, their closing code included
-    batches_in_epoch: int = 0
-    readings: int = 0  # of loaders for evaluation, since the last update
-    groups_at_opening: list[int] = field(default_factory=list)  # how many each optimizer had as the epoch opened
-    # The number of the loader and the place of each iteration over a sampler that has state of its own.
-    samplings: list[list[int]] = field(default_factory=list)
-    samplings_at_opening: int = 0
-
-    @classmethod
-    def stored_in(cls, record: dict[str, Any], batches_per_epoch: int) -> "Position":
-        if "position" in record:
-            return cls(**record["position"])
-        steps = record["steps"]  # before format 3, each batch was an update, and no checkpoint followed closing code
-        epochs = (steps - 1) // batches_per_epoch
-        return cls(steps, steps, epochs, steps - epochs * batches_per_epoch)

@@ -2,7 +2,7 @@
 
 import hashlib
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import gather_object, set_seed
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from common._core.batches.probe import content as _content
 from common._core.batches.randomness import reseed
 from common.data.splits import Data, Split, _agreed, _hold_out, _shuffled
 from common.errors import UserError, warn
@@ -103,13 +104,3 @@ def check_map_style(name: str, dataset: Any) -> None:
         )
     if not len(dataset):
         raise UserError(f"the {name} data set is empty.")
-
-
-def _content(value: Any) -> bytes:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().to_dense().cpu().double().numpy()
-    if isinstance(value, str | bytes | int | float):
-        return repr(value).encode()
-    if isinstance(value, Mapping | Sequence):
-        return b",".join(map(_content, value.values() if isinstance(value, Mapping) else value))
-    return value.tobytes() if hasattr(value, "tobytes") else b""

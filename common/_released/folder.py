@@ -7,12 +7,13 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from common import training
-from common._core.record import folder, provenance
+from common import options, training
+from common._core.record import folder, identity, provenance
 from common._core.record.folder import LOCK_PATIENCE_SECONDS  # noqa: F401
 from common._core.saving import checkpoint
 from common._core.saving.checkpoint import CONTENTS, MANIFEST  # noqa: F401
 from common._core.saving.files import FORMAT_VERSION, write_whole  # noqa: F401
+from common._core.settings import Settings
 from common.data import Data
 
 Checkpoint = dict[str, Any]  # "model", "optimizer" (with all other state) and "progress"
@@ -43,7 +44,16 @@ class RunFolder(folder.RunFolder):
         return loaded(path, progress), results
 
     def refuse_contradictions(self, earlier: dict[str, Any], args: Namespace, data: Data, processes: int) -> None:
-        training._refuse_contradictions(earlier, args, data, processes)
+        settings = Settings(self.path, may_change=training._free_flags(args, earlier))
+        settings.set_flags(options.experiment(args))
+        about: dict[str, Any] = {
+            "data": data.source,
+            "data_digest": data.digest,
+            "data_probe": data.probe,
+            "optimizers": [],
+        }
+        identity.refuse_other_run(settings, about | {"shape": {}}, earlier | {"shape": {}})
+        training._global_batch_size(args, earlier, processes)
 
     def keep_if_best(self, network: nn.Module, step: int, merit: float, first: bool) -> None:
         self.save_best(network.state_dict(), step, merit, first)

@@ -10,7 +10,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, set_seed
 
 from common import options
-from common._core.accelerator import refuse_other_configs
+from common._core.arguments import refuse_other_configs
 from common._core.processes import launch
 from common._core.processes.group import on_main
 from common._core.processes.launch import launch_faults, local_processes, thread_count  # noqa: F401

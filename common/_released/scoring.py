@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from common import _evaluation, tools
-from common._evaluation import Shard, as_saved, combined_scores  # noqa: F401
+from common import tools
+from common._precision import as_saved  # noqa: F401
+from common._released.shards import Shard, combined_scores  # noqa: F401
 from common.metrics import Metrics
 from common.tools import check_model, read_card  # noqa: F401
 
@@ -17,7 +18,7 @@ def read_weights(run: Path, best: bool) -> dict[str, Tensor]:
 
 def draw_report(results: dict[str, Any], rows: list[dict[str, Any]], scored: dict[str, Metrics]) -> bytes:
     split, metrics = list(scored.items())[-1] if scored else ("", Metrics())
-    return __getattr__("draw_report")(results, rows, *_evaluation.panel(metrics, split))
+    return __getattr__("draw_report")(results, rows, split, metrics.headline, metrics.drawing(split))
 
 
 def __getattr__(name: str) -> Any:

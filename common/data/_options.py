@@ -1,12 +1,11 @@
 """All that a reader may depend on, in one frozen object."""
 
-import contextlib
-import json
 from argparse import Namespace
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from common._core.saving import formats
 from common.options import _own_flag
 
 READER_VERSION = 2
@@ -61,7 +60,4 @@ class ReadOptions:
 
 
 def reader_version_of(run: Path) -> int:
-    for path in [*sorted(run.glob("checkpoints/step-*/progress.json"), reverse=True), run / "results.json"]:
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return json.loads(path.read_bytes()).get("reading", 1)
-    return READER_VERSION
+    return (formats.peek(run) or {"reading": READER_VERSION})["reading"]

@@ -52,15 +52,17 @@ class Split:
         rows = self.rows[positions]
         return tuple(map(torch.from_numpy, (self.arrays["inputs"][rows], self.arrays["targets"][rows], key_array)))
 
-    def loader(self, sampler: Iterable[list[int]], device: torch.device) -> DataLoader:
+    def loader(self, sampler: Iterable[list[int]], device: torch.device, collate: Any = None) -> DataLoader:
+        """`collate` takes and returns a whole batch."""
         gpu = device.type == "cuda"
         if gpu and not self.on_gpu and self.fits_on(device):
             self.on_gpu = [_copy_rows(self.arrays[name], self.rows, device) for name in ("inputs", "targets")]
+        workers = 0 if self.on_gpu else self.workers
         return DataLoader(
             self,  # type: ignore[arg-type]
             batch_sampler=sampler,
-            collate_fn=lambda batch: batch,
-            num_workers=(workers := 0 if self.on_gpu else self.workers),
+            collate_fn=collate or (lambda batch: batch),
+            num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=obey_only_parent,
             multiprocessing_context="fork" if workers else None,

@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from common import Accelerator
-from common._core.batches.passes import Cut
+from common._core.batches.micro_batches import Splitter
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -95,22 +95,22 @@ def test_a_copy_of_the_core_stands_alone_seeds_a_script_that_does_not_and_misses
     assert "end_training() was not called" in output
 
 
-def test_no_pass_is_empty_and_every_sample_weighs_one():
+def test_no_micro_batch_is_empty_and_every_sample_weighs_one():
     rng = torch.Generator().manual_seed(0)
     for _ in range(500):
         count, batch, processes, limit, mode = (
             int(torch.randint(most, (), generator=rng)) + 1 for most in (20, 20, 14, 5, 3)
         )
         size, bitwise, synced = min(count, batch), mode == 1, mode == 2
-        passes, _ = Cut(processes, limit, batch, bitwise, True, synced).passes(size)
+        passes, _ = Splitter(processes, limit, batch, bitwise, True, synced).split(size)
         weights = sum(torch.tensor(each.offsets).bincount(minlength=size) * each.weight for each in passes)
         assert weights.tolist() == pytest.approx([1] * size) and min(len(each.offsets) for each in passes) > 1
-        assert [offset for each in passes for offset in each.offsets[: each.fresh]] == list(range(size))
-        if synced:  # a stand-in never shares its statistics with a real pass
+        assert [offset for each in passes for offset in each.offsets[: each.unique]] == list(range(size))
+        if synced:  # padding never shares its statistics with a real pass
             turns = (passes[first : first + processes] for first in range(0, len(passes), processes))
             assert all(len({each.weight > 0 for each in turn}) == 1 for turn in turns)
         if bitwise:
-            alone, _ = Cut(1, limit, batch, True, True).passes(size)
+            alone, _ = Splitter(1, limit, batch, True, True).split(size)
             assert [each for each in passes if each.weight] == [each for each in alone if each.weight]
 
 

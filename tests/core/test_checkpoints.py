@@ -199,7 +199,7 @@ def test_a_checkpoint_does_not_grow_with_the_log_and_outlives_it(finished, inter
     assert last <= first + 4  # the record of the best weights
     (interrupted / "metrics.jsonl").unlink()
     train("regression", interrupted, FLAGS)
-    assert "has lost 7 of its rows" in capsys.readouterr().err and weight_gap(interrupted, finished) == 0
+    assert "has lost 8 of its rows" in capsys.readouterr().err and weight_gap(interrupted, finished) == 0
 
 
 def test_missing_final_weights_are_written_again(finished, tmp_path):
@@ -210,9 +210,7 @@ def test_missing_final_weights_are_written_again(finished, tmp_path):
 
 def test_a_finished_result_stays_until_its_extension_ends(finished, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
-    monkeypatch.setattr(
-        script("regression"), "learning_rate", lambda args, step, _: args.lr if step < 20 else sys.exit(9)
-    )
+    monkeypatch.setattr("common.optim._scheduled", lambda peak, _, __, step, ___: peak if step < 21 else sys.exit(9))
     with pytest.raises(SystemExit, match="9"):
         train("regression", folder, FLAGS, "--epochs 5")
     assert checkpoint_steps(folder)[-1] == 20 and results(folder) == results(finished)
@@ -290,7 +288,7 @@ def test_changed_best_weights_are_noticed(finished, tmp_path, capsys):
 
 
 def test_what_only_concerns_scoring_may_change_on_a_resume(finished, interrupted):
-    assert train("regression", interrupted, FLAGS, "--score-period 2 --best-by max:rmse --workers 1")["best_step"] == 10
+    assert train("regression", interrupted, FLAGS, "--score-period 2 --best-by max:rmse --workers 1")["best_step"] == 15
     assert weight_gap(interrupted, finished) == 0
 
 

@@ -18,9 +18,9 @@ from common._core.processes.group import copy_from_main
 from common._core.processes.watch import watch
 from common._core.saving.state import placed_like
 from common._core.updates.batchnorm import Statistics, tracking_layers
-from common._evaluation import as_saved
 from common.augment import _per_channel, move_masks, preprocess
 from common.optim import build_optimizer, orthogonalise
+from common.tools import as_saved
 
 AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --crop 0.5 --jitter 0.2 --erase 0.2 --mean 0.5 --std 0.2"
 
@@ -181,4 +181,4 @@ def test_fp16_on_a_cpu_is_recorded_as_the_float32_that_it_is(tmp_path, monkeypat
 
 def test_workers_are_forked_whatever_pythons_default():
     loader = Accelerator().prepare(shuffled(num_workers=1))
-    assert loader.shard.multiprocessing_context.get_start_method() == "fork"
+    assert loader.idle_shards[0].loader.multiprocessing_context.get_start_method() == "fork"

@@ -33,7 +33,11 @@ SINCE_THE_SECOND = {
 SINCE_THE_THIRD = {
     "bitwise": SINCE_THE_SECOND["bitwise"],
     "bitwise-grey": ("fashion_mnist", f"{CUT} --recipe fast --flip --class-balance 1 --data synthetic", None),
-    "bitwise-masks": ("segmentation", f"{CUT} --crop 0.7 --dice 1 --class-balance 0.5 --data masks", None),
+    "bitwise-masks": (
+        "segmentation",
+        f"{CUT} --global-batch-size 3 --crop 0.7 --dice 1 --data masks",
+        None,
+    ),
     "bitwise-table": ("regression", f"{CUT} --recipe table --score-period 1 --checkpoint-period 1", None),
 }
 COMMANDS = [

@@ -1,4 +1,4 @@
-"""A prepared loader. Every process draws the same batches from the user's sampler, and fetches only its own passes."""
+"""A prepared loader. Every process draws the same batches from the user's sampler, and fetches only its own share."""
 
 import collections
 import itertools
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ..errors import UserError
+from ..errors import UserError, warn_once
 from ..processes.watch import obey_only_parent
-from .passes import Cut, Turn
+from . import randomness
+from .micro_batches import MicroBatch, Splitter
 from .randomness import Place, reseed, watching_for_draws
 
 KEPT_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
@@ -21,7 +22,8 @@ KEPT_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "per
 class Request(NamedTuple):
     batch: list[Any]
     offsets: list[int]
-    place: Place
+    loop: Place
+    batch_number: int
 
 
 class Fetcher:
@@ -29,7 +31,8 @@ class Fetcher:
 
     def __init__(self, source: DataLoader) -> None:
         self.dataset: Any = source.dataset
-        self.collate, self.start_worker = source.collate_fn, source.worker_init_fn
+        self.collate = source.collate_fn
+        self.start_worker = source.worker_init_fn
         self.draws = False
 
     def __getitems__(self, request: Request) -> Any:
@@ -37,12 +40,13 @@ class Fetcher:
         if getattr(self.dataset, "seeds_itself", False):
             return self.collate(self.fetch(indices))
         if not self.draws:  # seeding each sample is slow, so it waits until a draw has been seen
-            batch, self.draws = watching_for_draws(lambda: self.collate(self.fetch(indices)))
+            place = randomness.sample(request.loop, request.batch_number, request.offsets[0])
+            batch, self.draws = watching_for_draws(lambda: self.collate(self.fetch(indices)), place)
             if not self.draws:
                 return batch
         samples = []
         for index, offset in zip(indices, request.offsets):
-            reseed(*request.place, offset, 1)
+            reseed(*randomness.sample(request.loop, request.batch_number, offset))
             alone = self.fetch([index])
             if not (isinstance(alone, list) and len(alone) == 1):  # the data set makes whole batches
                 return self.collate(self.fetch(indices))
@@ -62,10 +66,24 @@ class Fetcher:
             self.start_worker(number)
 
 
-class Requests:
-    """The batch sampler that Accelerate deals out: it yields whatever the iteration that is starting has put here."""
+class Shard:
+    """Accelerate's loader, which deals out the requests that are put into `upcoming`. It serves one loop at a time."""
 
-    upcoming: Iterator[Request]
+    def __init__(self, source: DataLoader, fetcher: Fetcher, prepare: Callable[[DataLoader], Any]) -> None:
+        self.upcoming: Iterator[Request] = iter(())
+        self.generator = torch.Generator()  # the workers' seeds are drawn from it
+        # A stop signal would kill a fork server, and the workers with it, before the save.
+        forked = "fork" if source.num_workers and sys.platform == "linux" else None
+        inner: DataLoader = DataLoader(
+            fetcher,  # type: ignore[arg-type]
+            batch_sampler=self,  # type: ignore[arg-type]
+            collate_fn=unchanged,
+            worker_init_fn=fetcher.in_worker,
+            multiprocessing_context=source.multiprocessing_context or forked,
+            generator=self.generator,
+            **{name: getattr(source, name) for name in KEPT_SETTINGS},
+        )
+        self.loader = prepare(inner)
 
     def __iter__(self) -> Iterator[Request]:
         return self.upcoming
@@ -75,24 +93,17 @@ class Loader(DataLoader):
     """Has the attributes and the length of the user's loader."""
 
     def __init__(
-        self, source: DataLoader, shard: Callable[[DataLoader], Any], iterate: Callable[["Loader"], Iterator[Any]]
+        self, source: DataLoader, prepare: Callable[[DataLoader], Any], iterate: Callable[["Loader"], Iterator[Any]]
     ) -> None:
         refuse_unsuitable(source)
         vars(self).update(vars(source))
-        self.iterate, self.requests, self.fetcher = iterate, Requests(), Fetcher(source)
-        self.order = 0  # a checksum of the latest iteration's first batch, which the processes compare
-        # A stop signal would kill a fork server, and the workers with it, before the save.
-        forked = "fork" if self.num_workers and sys.platform == "linux" else None
-        inner: DataLoader = DataLoader(
-            self.fetcher,  # type: ignore[arg-type]
-            batch_sampler=self.requests,  # type: ignore[arg-type]
-            collate_fn=unchanged,
-            worker_init_fn=self.fetcher.in_worker,
-            multiprocessing_context=source.multiprocessing_context or forked,
-            generator=torch.Generator(),  # or starting an iteration would draw from the global one
-            **{name: getattr(source, name) for name in KEPT_SETTINGS},
-        )
-        self.shard = shard(inner)
+        self.iterate = iterate
+        self.fetcher = fetcher = Fetcher(source)
+        self.new_shard = lambda: Shard(source, fetcher, prepare)
+        self.idle_shards = [self.new_shard()]
+        self.order = 0  # a checksum of the latest loop's first batch, which the processes compare
+        self.length_was_read = False
+        self.outruns_length = False
 
         samplers = [self.batch_sampler, getattr(self.batch_sampler, "sampler", None)]
         own_generator = any(getattr(each, "generator", None) for each in [self, *samplers])
@@ -103,52 +114,76 @@ class Loader(DataLoader):
     def __iter__(self) -> Any:
         return self.iterate(self)
 
-    def set_epoch(self, epoch: int) -> None:
-        for each in self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.dataset:
-            if each is not None and hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)
+    def __len__(self) -> int:
+        self.length_was_read = True
+        self.warn_if_length_misleads()
+        return self.length
+
+    @property
+    def length(self) -> int:
+        return super().__len__()
 
     @property
     def total_batch_size(self) -> int | None:
         return getattr(self.batch_sampler, "batch_size", None)
 
-    def batches(self, place: Place) -> Iterator[list[Any]]:
+    def warn_if_length_misleads(self) -> None:
+        if self.length_was_read and self.outruns_length:
+            warn_once(
+                "micro_batch splits the batches of an evaluation loader, so its loop runs more than len(loader) times, "
+                "and a sum divided by len(loader) is too large. Gather one value per sample, and take their mean."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.dataset:
+            if each is not None and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+
+    def batches(self, loop: Place) -> Iterator[list[Any]]:
         """The indices, from the user's own sampler."""
         if self.generator is not None:  # as DataLoader does, so that the order is plain PyTorch's
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-        reseed(*place, 3)
+        reseed(*randomness.sample_order(loop))
         for number, batch in enumerate(self.batch_sampler or ()):
             if number == 0:
                 self.order = zlib.crc32(repr(list(batch)).encode())
             yield list(batch)
             if self.stateful:
-                reseed(*place, number, 3)
+                reseed(*randomness.sample_order(loop, number))
 
-    def turns(self, place: Place, cut: Cut, process: int, first_batch: int = 0) -> Iterator[tuple[Turn, Any]]:
-        """This process's part of one iteration, with the collated samples."""
-        batches, length = self.batches(place), len(self)
-        planned: collections.deque[Turn] = collections.deque()  # the samples are fetched ahead of their turn
+    def micro_batches(
+        self, order: Place, noise: Place, splitter: Splitter, rank: int, first_batch: int = 0
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        """This process's share of one loop, with the collated samples. The places seed the sampler and the samples."""
+        batches = self.batches(order)
+        planned: collections.deque[MicroBatch] = collections.deque()  # the samples are fetched ahead
 
         def requests() -> Iterator[Request]:
             for batch_number, batch in itertools.islice(enumerate(batches), first_batch, None):
-                (passes, real), turns = cut.passes(len(batch)), cut.turns(len(batch))
-                for number, each in enumerate(passes):
-                    if number % cut.processes == process:
-                        last = number // cut.processes == turns - 1
-                        planned.append(Turn(batch, batch_number, each, number, real, turns, last))
-                    yield Request(batch, each.offsets, (*place, batch_number))
+                parts, real = splitter.split(len(batch))
+                per_process = splitter.per_process(len(batch))
+                for number, part in enumerate(parts):
+                    if number % splitter.processes == rank:
+                        first = number < splitter.processes
+                        last = number // splitter.processes == per_process - 1
+                        planned.append(MicroBatch(batch, batch_number, part, number, real, per_process, first, last))
+                    yield Request(batch, part.offsets, noise, batch_number)
 
-        self.requests.upcoming, done = requests(), first_batch
+        shard = self.idle_shards.pop() if self.idle_shards else self.new_shard()
+        shard.upcoming = requests()
+        shard.generator.manual_seed(hash(randomness.loader_workers(noise, rank)))
+        done = first_batch
         try:
-            for samples in self.shard:
-                turn = planned.popleft()
-                done += turn.last
-                yield turn, samples
+            for samples in shard.loader:
+                micro_batch = planned.popleft()
+                done += micro_batch.last
+                yield micro_batch, samples
         finally:
-            self.shard.end()  # or after a `break` Accelerate takes it to be still running
+            shard.loader.end()  # or after a `break` Accelerate takes it to be still running
+            self.idle_shards.append(shard)
             if self.stateful:  # so that its state does not depend on how far ahead the workers were
                 collections.deque(batches, maxlen=0)
-        require_whole(self.dataset, done, length)
+        require_whole(self.dataset, done, self.length)
 
 
 def require_whole(dataset: Any, batches: int, expected: int) -> None:

@@ -1,25 +1,84 @@
-"""Whatever is drawn from torch, NumPy or `random` is a function of the seed and of its place in the run."""
+"""Whatever is drawn from torch, NumPy or `random` is a function of the seed and of its place in the run.
+
+A place is a tuple of numbers, and its hash seeds the generators. Each random stream has a function here that gives its
+place. Stored runs go on from these very numbers, so they must not change. Two streams can share a place: an epoch's
+sample order, and micro-batch 3 of the batch whose number is the epoch's. One shuffles and the other is dropout's.
+"""
 
 import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import set_seed
+
+from .seeding import scripts_seeds, seed_unseeded_generators
 
 T = TypeVar("T")
 Place = tuple[int, ...]
 
-# Left alone, torch picks a 64-bit seed of its own in each process. This is done on import, since a script may split
-# its data or build its model before it makes an accelerator. A seed of the script's own comes later, and wins.
-if torch.initial_seed() >= 2**32:
-    set_seed(0)
+seed_unseeded_generators()  # on import, since a script may split its data before it makes an accelerator
+
+
+def epoch_opening(seed: int, epoch: int) -> Place:
+    return seed, epoch + 1, 0, 2
+
+
+def epoch_closing(seed: int, epoch: int) -> Place:
+    return seed, epoch + 1, 1, 2
+
+
+def after_epochs(seed: int) -> Place:
+    return seed, 0, 3, 2
+
+
+def after_run(seed: int) -> Place:
+    return seed, 0, 4, 2
+
+
+def training_body(seed: int, batches_done: int, micro_batch: int) -> Place:
+    return seed, batches_done, micro_batch
+
+
+def training_loop(seed: int, epoch: int) -> Place:
+    return seed, epoch + 1
+
+
+def evaluation_loop(seed: int, updates: int, earlier_loops: int) -> Place:
+    return seed, updates, earlier_loops, 4
+
+
+def seeded_evaluation_loop(*seeds: int) -> Place:
+    return *seeds, 0, 0, 0, 6
+
+
+def evaluation_body(loop: Place, batch: int, micro_batch: int) -> Place:
+    return *loop, batch, micro_batch, 5
+
+
+def sample_order(loop: Place, *after_batch: int) -> Place:
+    return *loop, *after_batch, 3
+
+
+def sample(loop: Place, batch: int, offset: int) -> Place:
+    return *loop, batch, offset, 1
+
+
+def loader_workers(loop: Place, rank: int) -> Place:
+    return *loop, rank, 0, 0, 7
+
+
+class Latest:
+    """The latest seeding that is not the script's own: a place of ours, or the seeds that the run has adopted."""
+
+    place: Place | None = None
+    seeds: list[Any] = scripts_seeds()
 
 
 def reseed(*place: int, device: torch.device | None = None) -> None:
+    Latest.place = place
     seed = hash(place)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed takes far longer
     if device is not None and device.type == "cuda":
@@ -28,30 +87,58 @@ def reseed(*place: int, device: torch.device | None = None) -> None:
     random.seed(seed)
 
 
+def adopt_seed() -> int:
+    """The script's seed, which from now on is the run's."""
+    Latest.place = None
+    Latest.seeds = scripts_seeds()
+    return torch.initial_seed()
+
+
+def seeds_set_since() -> Place:
+    """A number for each generator that the script has seeded since we last did. It is drawn from that generator, so
+    that a second evaluation after one seeding has other noise, as in plain PyTorch."""
+    known = Latest.seeds
+    if (place := Latest.place) is not None:
+        with undisturbed(torch.device("cpu")):
+            reseed(*place)
+            known = scripts_seeds()
+    torch_seed, *fresh_states = scripts_seeds()
+    seeded = [now is not None and now != before for now, before in zip(fresh_states, known[1:])]
+    seeded[0] |= torch_seed != known[0]
+    draws: list[Callable[[], float]] = [draw_from_torch, np.random.random, random.random]
+    return tuple(hash(draw()) for draw, is_seeded in zip(draws, seeded) if is_seeded)
+
+
+def draw_from_torch() -> float:
+    return torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
 @contextlib.contextmanager
 def undisturbed(device: torch.device) -> Iterator[None]:
     """Leaves the generators as they were."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    place = Latest.place
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        Latest.place = place
 
 
-def watching_for_draws(work: Callable[[], T]) -> tuple[T, bool]:
-    """The result, and whether it drew. Seeding and drawing is far quicker than comparing the generators' states."""
+def watching_for_draws(work: Callable[[], T], place: Place) -> tuple[T, bool]:
+    """The result, and whether it drew. For NumPy and `random`, drawing is far quicker than comparing states."""
     expected = first_draws()
     reseed(0)
-    return work(), next_draws() != expected
-
-
-def next_draws() -> tuple[float, ...]:
-    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()
+    torch_state = torch.default_generator.manual_seed(hash(place)).get_state()  # a data set may read this seed
+    result = work()
+    drew = (np.random.random(), random.random()) != expected
+    return result, drew or not torch.default_generator.get_state().equal(torch_state)
 
 
 @functools.cache
-def first_draws() -> tuple[float, ...]:
+def first_draws() -> tuple[float, float]:
     reseed(0)
-    return next_draws()
+    return np.random.random(), random.random()

@@ -12,10 +12,22 @@ from tqdm import tqdm
 LINE_EVERY_SECONDS = 10
 
 
+def say(text: str) -> None:
+    """Above any progress bar."""
+    tqdm.write(text, file=sys.stdout)
+    sys.stdout.flush()
+
+
 class Progress:
     def __init__(self, total: int, done: int = 0, unit: str = "step", visible: bool = True) -> None:
-        self.total, self.done, self.unit, self.visible = total, done, unit, visible
-        self.first, self.started, self.last_line = done, time.monotonic(), time.monotonic()
+        self.total = total
+        self.done = done
+        self.unit = unit
+        self.visible = visible
+        self.first = done
+        self.started = time.monotonic()
+        self.last_line = self.started
+        self.latest_loss: float | None = None
         # On stdout, since the single-process launcher turns stderr into a pipe.
         drawn = visible and sys.stdout.isatty()
         self.bar = tqdm(
@@ -37,8 +49,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self.visible:
-            tqdm.write(text, file=sys.stdout)
-            sys.stdout.flush()
+            say(text)
 
     def close(self) -> None:
         self.bar.close()
@@ -88,7 +99,9 @@ def muted_stderr() -> Iterator[None]:
 def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) >= 1e-3 or value == 0 else f"{value:.2e}"
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if value is None:
+        return "-"
+    return f"{value:,}" if type(value) is int else str(value)
 
 
 def scalars(scores: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,21 @@
 """A run's first and last lines."""
 
-from ..batches.passes import Cut
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..batches.micro_batches import Splitter
 from ..processes.machine import bfloat16_hint
 from ..record.journal import Row
-from ..record.records import Records
 from .console import cell, scalars, table
 
+if TYPE_CHECKING:
+    from ..record.record import Record
 
-def opening_lines(records: Records, cut: Cut, first_step: int) -> str:
-    state, about, config, accelerator = records.state, records.about, records.settings.config, records.accelerator
+
+def opening_lines(record: "Record", splitter: Splitter) -> str:
+    state = record.state
+    about = record.about
+    config = record.settings.config
     name = config.get("model") if isinstance(config.get("model"), str) else type(state.scored).__name__
     count = sum(parameter.numel() for model in state.models for parameter in model.parameters())
     lines = {"model": f"{name}, {count:,} parameters, seed {about['seed']}"}
@@ -17,23 +24,24 @@ def opening_lines(records: Records, cut: Cut, first_step: int) -> str:
     if len(state.models) > 1 and state.scored is state.models[0]:
         lines["weights"] = "model.safetensors will hold only this model. Name others with epochs(weights=)."
 
-    division = f"processes: {cut.processes}"
-    if cut.usual_size:
-        passes, real = cut.passes(cut.usual_size)
-        division += f", forward passes each: {cut.turns(cut.usual_size)}, samples in a pass: {passes[0].fresh}"
-        if cut.batchnorm and real > 1 and not (cut.limit or cut.synced_batchnorm):
-            lines["note"] = "BatchNorm sees one process's samples. Fix the size of a pass for the same result anywhere."
+    division = f"processes: {splitter.processes}"
+    if size := splitter.usual_size:
+        parts, real = splitter.split(size)
+        division += f", micro-batches each: {splitter.per_process(size)}, samples in one: {parts[0].unique}"
+        if splitter.batchnorm and real > 1 and not (splitter.limit or splitter.synced_batchnorm):
+            lines["note"] = "BatchNorm sees one process's samples. Fix the micro-batch for the same result anywhere."
     batch = about["global_batch_size"] or "the batch sampler's size"
     if (accumulation := about["shape"]["gradient_accumulation_steps"]) > 1:
         batch = f"{batch}, accumulated {accumulation} times"
     lines["steps"] = f"{about['planned_steps']:,} with a global batch of {batch} ({division})"
-    lines["output"] = (
-        f"{records.folder.path}, resuming from step {first_step}" if first_step else f"{records.folder.path}"
-    )
+    lines["output"] = str(record.folder.path)
+    if record.first_step:
+        lines["output"] += f", resuming from step {record.first_step}"
 
     kernels = sum(parameter.numel() for parameter in state.models[0].parameters() if parameter.ndim > 3)
-    if kernels > 10**6 and (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no") and bfloat16_hint():
-        lines["hint"] = str(bfloat16_hint())
+    float32_on_cpu = (record.accelerator.device.type, record.accelerator.mixed_precision) == ("cpu", "no")
+    if kernels > 10**6 and float32_on_cpu and (hint := bfloat16_hint()):
+        lines["hint"] = hint
     return "\n".join(f"{topic:<7} {text}" for topic, text in lines.items())
 
 
@@ -43,13 +51,34 @@ def row_line(row: Row) -> str:
     return f"epoch {row['epoch']}{split}:  {'  '.join(values)}"
 
 
-def closing_lines(records: Records, results: Row) -> str:
-    splits = dict.fromkeys(row["split"] for row in records.journal.rows if results.get(row.get("split", "")))
-    scores = table([{"split": name, **scalars(results[name])} for name in splits])
+def closing_lines(folder: Path, results: Row) -> str:
+    lines = [""]
+    if splits := [split for split in results["scored_at_step"] if results.get(split)]:
+        lines.append(table([{"split": split, **scalars(results[split])} for split in splits]))
+        for split in splits:
+            lines += uncertainties(split, results[split].get("samples"), results.get("intervals", {}).get(split, {}))
+        lines.append("")
     source = f"on {results['data']} " if "data" in results else ""
+    lines.append(
+        f"Trained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
+        f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {folder}"
+    )
+    return "\n".join(lines)
+
+
+def uncertainties(split: str, samples: int | None, intervals: Row) -> list[str]:
+    return [
+        f"With only {cell(samples)} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."
+        for name, (low, high) in intervals.items()
+    ]
+
+
+def already_finished(folder: Path, results: Row) -> str:
+    line = f"The run in {folder} has already finished ({results['steps']:,} steps)."
+    if not results.get("ended_early"):
+        return line
     return (
-        f"\n{scores}\n" * bool(splits)
-        + "".join(f"{records.remarks[name]}\n" for name in splits if records.remarks.get(name))
-        + f"\nTrained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
-        f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {records.folder.path}"
+        f"{line} It ended early: the script left its loop over the epochs, by `break` or an error that it caught. "
+        f"To train on from its last checkpoint, delete {folder / 'results.json'} and run the command again. "
+        "For a budget of steps that can be raised later, use epochs(max_updates=)."
     )

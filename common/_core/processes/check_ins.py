@@ -3,9 +3,8 @@
 import time
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from ..errors import UserError
+from .exchange import exchange
 from .watch import watch
 
 SECONDS_APART = 2.0  # well inside the launcher's grace period
@@ -19,7 +18,7 @@ class CheckIns:
         self.samples = 0  # done by all processes together since the last check-in
         self.samples_apart = 0.0
         self.stopping = False
-        self.restart_clock()
+        self.started = time.monotonic()
 
     def restart_clock(self) -> None:
         self.started = time.monotonic()
@@ -29,7 +28,7 @@ class CheckIns:
 
     def hold(self, place: Any, news: Any = None) -> tuple[list[Any], float, int]:
         """Returns each process's news, and the seconds and samples since the last check-in."""
-        everyone = gather_object([("check-in", place, news, watch.stop_requested, time.monotonic() - self.started)])
+        everyone = exchange(("check-in", place, news, watch.stop_requested, time.monotonic() - self.started))
         places = [each[1] if isinstance(each, tuple) and each[0] == "check-in" else "elsewhere" for each in everyone]
         if other := next((rank for rank, theirs in enumerate(places) if theirs != places[0]), None):
             raise UserError(
@@ -37,9 +36,13 @@ class CheckIns:
                 "Each must read the same loaders in the same order, and skip or break when the others do."
             )
         _, _, all_news, stops, clocks = zip(*everyone)
-        samples, seconds, self.stopping = self.samples, sum(clocks) / len(clocks), any(stops)
+        samples = self.samples
+        seconds = sum(clocks) / len(clocks)
+        self.stopping = any(stops)
         if samples:
-            self.samples, self.samples_apart = 0, SECONDS_APART * samples / seconds
+            self.samples = 0
+            self.samples_apart = SECONDS_APART * samples / seconds
+        watch.latest_oddity = ""
         self.restart_clock()
         UserError.latest = None
         return list(all_news), seconds, samples

@@ -7,17 +7,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 from ..errors import UserError
+from .exchange import exchange
 from .watch import watch
 
 T = TypeVar("T")
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """The first process works, and every process gets the result."""
+    """The main process works, and every process gets the result."""
     return from_main(work_while_others_wait(work, PartialState().is_main_process))
 
 
@@ -26,9 +27,9 @@ def from_main(value: T) -> T:
 
 
 def once_per_machine(work: Callable[[], T]) -> T:
-    """Each machine's first process works, and that machine's processes get the result."""
+    """Each machine's main process works, and that machine's processes get the result."""
     state = PartialState()
-    results = gather_object([work_while_others_wait(work, state.is_local_main_process)])
+    results = exchange(work_while_others_wait(work, state.is_local_main_process))
     return results[state.process_index - state.local_process_index]
 
 
@@ -57,7 +58,7 @@ def work_while_others_wait(work: Callable[[], Any], here: bool) -> Any:
     while busy:
         worker.join(0.5)
         watch.note_progress()
-        reports = gather_object([(worker.is_alive(), outcome.get("error"))])
+        reports = exchange((worker.is_alive(), outcome.get("error")))
         busy = any(working for working, _ in reports)
         for rank, (_, error) in enumerate(reports):
             if error is not None:

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 import time
 import uuid
 import warnings
@@ -22,6 +23,9 @@ from .watch import end_with_parent, watch
 SHARDING_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
 THREADS_AT_IMPORT = torch.get_num_threads()
 NCCL_DUMP_SECONDS = 60  # its watchdog waits this much longer than the timeout before it ends a process
+LEAVING_SECONDS = 10
+
+has_accelerator = False
 
 
 def before_accelerator(cpu: bool, timeout: timedelta, tracker: object = None) -> bool:
@@ -54,13 +58,13 @@ def before_accelerator(cpu: bool, timeout: timedelta, tracker: object = None) ->
 
 def after_accelerator(accelerator: Accelerator, bitwise: bool, bitwise_threads: int) -> None:
     """Refuses a launch that is not what the user meant, and sets how this process computes."""
+    global has_accelerator
+    has_accelerator = True
     refuse_if_any(launch_faults(accelerator), "this launch would not train as one job:")
     if bitwise:
-        torch.set_num_threads(bitwise_threads)  # how a sum is split among threads decides how it rounds
+        compute_bitwise(accelerator.device, bitwise_threads)
     elif torch.get_num_threads() == THREADS_AT_IMPORT:  # else the script has chosen
         torch.set_num_threads(thread_count())
-    if bitwise and accelerator.device.type == "cuda":
-        tune_gpus(bitwise=True)  # only now: with a dynamo backend, Accelerate has just turned TF32 on
     if accelerator.mixed_precision == "fp16" and not accelerator.native_amp:
         warn_once("fp16 has no effect on a CPU, so this run is in float32.")
     sys.stdout.write(  # one write, so that the processes' lines do not mix
@@ -70,6 +74,22 @@ def after_accelerator(accelerator: Accelerator, bitwise: bool, bitwise_threads: 
     )
     sys.stdout.flush()
     watch.join_roll()
+
+
+def compute_bitwise(device: torch.device, threads: int) -> None:
+    """After any accelerator is made: with a dynamo backend, Accelerate turns TF32 on."""
+    torch.set_num_threads(threads)  # how a sum is split among threads decides how it rounds
+    if device.type == "cuda":
+        tune_gpus(bitwise=True)
+
+
+def leave_group() -> None:
+    """NCCL waits here for the other processes, which never come if this one alone has called sys.exit."""
+    if not dist.is_initialized():
+        return
+    leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+    leaving.start()
+    leaving.join(LEAVING_SECONDS)
 
 
 def launch_faults(accelerator: Accelerator) -> list[str]:
@@ -100,7 +120,8 @@ def check_tracker(name: object) -> None:
 
 
 def check_gpus() -> None:
-    processes, gpus = local_processes(), torch.cuda.device_count()
+    processes = local_processes()
+    gpus = torch.cuda.device_count()
     if processes > gpus:
         raise UserError(
             f"{processes} processes on a machine with {gpus} GPUs. "
@@ -155,8 +176,9 @@ def join_after_restarts(backend: str, timeout: timedelta) -> None:
 
 
 def agree_on_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
-    """Each process calls with a new name until the first answers that name. Only a living one can then confirm."""
-    name, deadline = uuid.uuid4().hex, time.monotonic() + patience
+    """Each process calls with a new name until rank 0 answers that name. Only a living one can then confirm."""
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + patience
     store.set(f"caller/{rank}", name)
     while time.monotonic() < deadline:
         if rank == 0:

@@ -7,6 +7,7 @@ Its answer is where that thread is, or the error that it died of.
 import atexit
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import select
@@ -40,49 +41,67 @@ KNOWN_FAILURES = {
 class Watch:
     def __init__(self) -> None:
         self.store: Any = None
-        self.name, self.rank, self.size = "", 0, 1  # the name is this attempt's
-        self.stop_requested = self.failed = False
-        self.progress_at, self.longest_pause = time.monotonic(), 0.0
-        self.thread: threading.Thread | None = None
+        self.name = ""  # of this attempt
+        self.rank = 0
+        self.size = 1
+        self.stop_requested = False
+        self.failed = False
+        self.latest_oddity = ""  # what this process has done since the last check-in that the others must do too
+        self.progress_at = time.monotonic()
+        self.longest_pause = 0.0
+        self.undo = contextlib.ExitStack()
 
     def join_roll(self) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1 and not self.store and "MASTER_PORT" in os.environ:
             self.name = broadcast_object_list([uuid.uuid4().hex])[0]
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             self.store = dist.PrefixStore(self.name, dist.TCPStore(*address, timeout=timedelta(seconds=30)))
 
     def start(self) -> None:
         """From now on a signal is only noted, for the run to act on between steps."""
         self.finish()
-        self.stop_requested, self.progress_at, self.longest_pause = False, time.monotonic(), 0.0
-        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-        self.handlers = {n: signal.signal(n, self.note_signal) for n in STOP_SIGNALS if n not in nohup}
+        self.stop_requested = False
+        self.progress_at = time.monotonic()
+        self.longest_pause = 0.0
         # Python runs no handler while the main thread waits inside a library, but it does write to this pipe.
-        self.pipe = os.pipe()
-        os.set_blocking(self.pipe[1], False)
-        self.earlier_pipe = signal.set_wakeup_fd(self.pipe[1])
-        self.thread = threading.Thread(target=self.keep_watch, daemon=True)
-        self.thread.start()
+        pipe = os.pipe()
+        os.set_blocking(pipe[1], False)
+        thread = threading.Thread(target=self.keep_watch, args=[pipe], daemon=True)
+        thread.start()
+        self.undo.callback(thread.join, ANSWER_SECONDS)
+        self.undo.callback(os.write, pipe[1], b"\0")
+        self.undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1]))
+        for number in STOP_SIGNALS:
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                self.undo.callback(signal.signal, number, signal.signal(number, self.note_signal))
+
+    def stop_at_once(self) -> None:
+        """After the last epoch no step is left to wait for. A signal that would kill the process ends it as a stop."""
+        self.finish()
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                self.undo.callback(signal.signal, number, signal.signal(number, exit_as_stopped))
 
     def finish(self) -> None:
-        if self.thread:
-            signal.set_wakeup_fd(self.earlier_pipe)
-            for number, handler in self.handlers.items():
-                signal.signal(number, handler)
-            os.write(self.pipe[1], b"\0")
-            self.thread.join(ANSWER_SECONDS)
-            self.thread = None
+        self.undo.close()
 
     def note_signal(self, *_: object) -> None:
         self.stop_requested = True  # Ctrl-C can arrive twice, so a second signal changes nothing
 
     def note_progress(self) -> None:
         now = time.monotonic()
-        self.progress_at, self.longest_pause = now, max(self.longest_pause, now - self.progress_at)
+        self.longest_pause = max(self.longest_pause, now - self.progress_at)
+        self.progress_at = now
 
-    def keep_watch(self) -> None:
-        pipe, asked_at, listening = self.pipe, None, bool(self.store)
+    def whereabouts(self) -> str:
+        return self.latest_oddity + main_stack()
+
+    def keep_watch(self, pipe: tuple[int, int]) -> None:
+        asked_at = None
+        listening = bool(self.store)
         while 0 not in (received := os.read(pipe[0], 64) if select.select(pipe[:1], [], [], 0.5)[0] else b""):
             if not asked_at and self.stop_requested | any(number in STOP_SIGNALS for number in received):
                 asked_at = time.monotonic()
@@ -91,7 +110,7 @@ class Watch:
                 self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
             try:
                 if listening and self.store.check(["roll call"]):
-                    self.answer(stack=main_stack())
+                    self.answer(stack=self.whereabouts())
                     listening = False
             except dist.DistError:
                 listening = False
@@ -110,7 +129,7 @@ class Watch:
             self.answer(error=UserError.latest)
 
     def roll_call(self) -> dict[int, dict[str, str]]:
-        answers = {self.rank: {"stack": main_stack()}}
+        answers = {self.rank: {"stack": self.whereabouts()}}
 
         def collect() -> None:
             self.answer(**answers[self.rank])
@@ -122,7 +141,8 @@ class Watch:
                     time.sleep(0.05)
 
         if self.store:  # in a thread, since the store may lie behind a cut link
-            (collector := threading.Thread(target=collect, daemon=True)).start()
+            collector = threading.Thread(target=collect, daemon=True)
+            collector.start()
             collector.join(ANSWER_SECONDS)
         return dict(answers)
 
@@ -140,7 +160,10 @@ class Watch:
                 f"then run the same command again.\n{heading}"
             )
         else:
-            stuck = "every process is alive, so one is stuck, or they are not making the same calls.\n"
+            stuck = (
+                "every process is alive, so one is stuck, or they are not making the same calls: all of them must "
+                "skip a batch, break or evaluate when one does.\n"
+            )
             report = stuck * lost_contact + heading + by_place(answers)
         if claim(f"{self.name} report"):
             print(banner(report), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr around its hook
@@ -168,6 +191,12 @@ watch = Watch()
 atexit.register(watch.at_exit)
 
 
+def exit_as_stopped(*_: object) -> None:
+    if multiprocessing.parent_process() is None:  # a pool's workers inherit the handler
+        os.write(2, b"Stopped after the last step. Run the same command again to finish.\n")
+    os._exit(STOPPED_STATUS)
+
+
 def main_stack() -> str:
     """The script's own lines, and the innermost one. After an uncaught error, those of its traceback."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)  # documented, despite its name
@@ -176,14 +205,14 @@ def main_stack() -> str:
     libraries = ("-packages", "<frozen", str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
     own = [entry for entry in entries[:-1] if not any(part in entry.filename for part in libraries)]
     loading = any(entry.filename.endswith("dataloader.py") for entry in entries)
-    return "waiting for its data set" * loading + "\n" + "".join(traceback.format_list(own[-8:] + entries[-1:]))
+    return " waiting for its data set" * loading + "\n" + "".join(traceback.format_list(own[-8:] + entries[-1:]))
 
 
 def by_place(answers: dict[int, dict[str, str]]) -> str:
     ranks: dict[str, list[int]] = {}
     for rank in sorted(answers):
         ranks.setdefault(answers[rank]["stack"], []).append(rank)
-    return "".join(f"\n\nProcess {a_few(each)}: {stack.rstrip()}" for stack, each in ranks.items())
+    return "".join(f"\n\nProcess {a_few(each)}: {stack.rstrip().lstrip(' ')}" for stack, each in ranks.items())
 
 
 def end_with_parent(parent: int, grace_seconds: float) -> None:

@@ -1,8 +1,10 @@
-"""The run's folder, which only the first process touches: who may use it, and what a run leaves there."""
+"""The run's folder, which only the main process touches: who may use it, and what a run leaves there."""
 
 import contextlib
 import itertools
 import json
+import shlex
+import shutil
 import time
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -14,6 +16,7 @@ from ..errors import UserError, warn
 from ..saving import checkpoint
 from ..saving.files import FORMAT_VERSION, as_json, checksum, lock, sync, write_whole, writing
 from ..saving.state import fingerprint
+from . import secrets
 from .journal import Row
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
@@ -35,8 +38,14 @@ class Earlier(NamedTuple):
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.checkpoints, self.log = self.path / "checkpoints", self.path / "metrics.jsonl"
-        self.weights, self.best = self.path / "model.safetensors", self.path / "best.safetensors"
+        self.log = self.path / "metrics.jsonl"
+        self.weights = self.path / "model.safetensors"
+        self.best = self.path / "best.safetensors"
+        self.checkpoints = self.path / "checkpoints"
+        # From the step of max_updates, before its closing code. Only a longer run may go on from it, after the end.
+        self.held_back = self.checkpoints / ".held-back"
+        # What the script held at its end, where no checkpoint has that. Only a finished run is restored from it.
+        self.final = self.checkpoints / "final"
         self.lock_file: IO[str] | None = None
 
     def claim(self) -> Earlier:
@@ -80,8 +89,8 @@ class RunFolder:
 
     def history(self, progress: Row) -> list[Row]:
         """The log as it was when the checkpoint was saved."""
-        if "rows" in progress["journal"]:  # format 1
-            return progress["journal"]["rows"]
+        if "history" in progress:
+            return progress["history"]
         rows: list[Row] = []
         with contextlib.suppress(OSError, ValueError), self.log.open("rb") as file:
             for line in itertools.islice(file, progress["logged_rows"]):
@@ -94,6 +103,7 @@ class RunFolder:
         """Takes the log back to where the checkpoint was saved. A finished result stays until there is a new one."""
         for left_by_a_kill in self.path.glob(".partial-*"):
             left_by_a_kill.unlink()
+        shutil.rmtree(self.held_back, ignore_errors=True)
         write_whole(self.log, "".join(json.dumps(row) + "\n" for row in history).encode())
 
     def record_start(self, start: Row, sources: dict[str, bytes]) -> None:
@@ -104,7 +114,10 @@ class RunFolder:
             if copy.exists() and copy.read_bytes() != content:
                 copy = copy.with_stem(f"{copy.stem}-{start['sources'][name]}")
             write_whole(copy, content)
-        write_whole(self.path / "run.json", as_json({"starts": [*self.starts(), start]}))
+        starts = secrets.hidden(self.starts())
+        for earlier in starts:
+            earlier["command"] = shlex.join(secrets.hidden(shlex.split(earlier.get("command", ""))))
+        write_whole(self.path / "run.json", as_json({"starts": [*starts, start]}))
 
     def starts(self) -> list[Row]:
         return self.read_json("run.json").get("starts", [])
@@ -118,10 +131,27 @@ class RunFolder:
                 f"cannot write {self.log}: {error.strerror}. Make room, then run the command again."
             ) from None
 
-    def save(self, weights: dict[str, Tensor], rest: Row, progress: Row, keep: int) -> None:
+    def save(self, weights: dict[str, Tensor], rest: Row, progress: Row, keep: int, held_back: bool = False) -> None:
         self.log.touch()
         sync(self.log)  # the checkpoint relies on its rows
-        checkpoint.save(self.checkpoints, weights, rest, progress, keep)
+        if held_back:
+            checkpoint.write(self.held_back, weights, rest, progress)
+        else:
+            checkpoint.save(self.checkpoints, weights, rest, progress, keep)
+
+    def publish_held_back(self, step: int, keep: int) -> None:
+        if (self.held_back / checkpoint.MANIFEST).exists():
+            checkpoint.publish(self.held_back, step, keep)
+
+    def final_state(self, earlier: Earlier) -> tuple[Path, Row] | None:
+        """The checkpoint that has what the finished run's script held."""
+        found = [(earlier.checkpoint, earlier.progress)]
+        with contextlib.suppress(*checkpoint.DAMAGE):
+            found.insert(0, (self.final, checkpoint.verified_progress(self.final)))
+        for folder, progress in found:
+            if folder and progress and earlier.results and progress["steps"] == earlier.results["steps"]:
+                return folder, progress
+        return None
 
     def save_best(self, weights: dict[str, Tensor], step: int, merit: float, first: bool) -> None:
         """The file carries its own score, so it and the score cannot part in a kill."""
@@ -147,7 +177,7 @@ class RunFolder:
         return recorded
 
     def has_own_weights(self, record: Row) -> bool:
-        """Whether model.safetensors is the file that the run wrote. Before format 3, only whether it can be read."""
+        """Whether model.safetensors is the file that the run wrote. Without a checksum, whether it can be read."""
         with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(self.weights, "pt"):
             return "weights" not in record or checksum(self.weights.open("rb")) == record["weights"]["crc32"]
         return False
@@ -164,7 +194,8 @@ class RunFolder:
         earlier = self.read_json("results.json").get("weights", {}).get("crc32")
         with writing(self.weights) as file:
             checkpoint.save_weights(weights, file)
-            results["weights"] = {"step": results["steps"], "crc32": (new := checksum(file.open("rb")))}
+            new = checksum(file.open("rb"))
+            results["weights"] = {"step": results["steps"], "crc32": new}
             if self.weights.exists() and (found := checksum(self.weights.open("rb"))) not in (earlier, new):
                 copy = self.weights.rename(self.path / f"replaced-{found:08x}.safetensors")
                 warn(f"{self.weights} was not known to be the file that this run wrote, so it is kept as {copy}.")

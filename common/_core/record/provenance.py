@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
@@ -16,7 +16,14 @@ from ..errors import UserError, warn
 
 LIBRARIES = ("ddp-recipes", "torch", "torchvision", "accelerate", "datasets", "numpy", "pillow", "timm")
 
+LAYER_LIBRARIES = ("torch", "torchvision", "timm")
+
 Layers = dict[str, dict[str, Any]]
+
+
+class Change(NamedTuple):
+    text: str
+    libraries: set[str]
 
 
 def describe_code(script: Path, argv: list[str]) -> dict[str, Any]:
@@ -53,23 +60,28 @@ def versions() -> dict[str, str | None]:
     return {name: installed(name) for name in LIBRARIES}
 
 
-def check_unchanged(earlier: dict[str, Any], layers: list[Layers], script: Path, run: Path, insist: bool) -> None:
+def check_unchanged(earlier: dict[str, Any], models: list[nn.Module], script: Path, run: Path, insist: bool) -> None:
     """Refuses a changed model, and warns of any other edit. `earlier` is a checkpoint's progress or a model.json."""
     files = {name: script.parent / name for name in earlier.get("sources", {})}
     edited = [
         n for n, file in files.items() if not file.is_file() or digest(file.read_bytes()) != earlier["sources"][n]
     ]
-    change = next(filter(None, map(first_difference, layers, earlier.get("layers", []))), None)
-    upgraded = not edited and earlier.get("versions") != versions()  # a library has changed its own layers
-    if change and not insist and not upgraded:
+    change = next(filter(None, map(first_change, models, earlier.get("layers", []))), None)
+    if change and not insist and (edited or not is_from_upgrade(change, earlier.get("versions", {}))):
         raise UserError(
-            f"the model is not the one that the run in {run} trained: {change}.\nUndo the edit ({run / 'source'} has "
-            "a copy), or train into another folder. The shipped scripts go on with --allow-changed-model."
+            f"the model is not the one that the run in {run} trained: {change.text}.\nUndo the edit "
+            f"({run / 'source'} has a copy), or train into another folder. To go on, pass allow_changed_model=True "
+            "(--allow-changed-model)."
         )
     if change:
-        warn(f"the model differs from the one that the run in {run} trained: {change}.")
+        warn(f"the model differs from the one that the run in {run} trained: {change.text}.")
     elif edited:
         warn(f"{', '.join(edited)} has changed since the run in {run} used it. {run / 'source'} has a copy.")
+
+
+def is_from_upgrade(change: Change, earlier_versions: dict[str, str | None]) -> bool:
+    """Whether a library that defines the changed layer, or a layer that holds it, has another version now."""
+    return any(earlier_versions.get(library) != versions()[library] for library in change.libraries)
 
 
 def describe_layers(model: nn.Module) -> Layers:
@@ -78,9 +90,7 @@ def describe_layers(model: nn.Module) -> Layers:
     for name, layer in model.named_modules(remove_duplicate=False):
         entry = {key: list(tensor.shape) for key, tensor in layer.named_parameters(recurse=False)}
         # Our faster convolutions, and classes of the script's own, count as the library class that they extend.
-        kind = next(
-            kind for kind in type(layer).__mro__ if kind.__module__.startswith(("torch.", "torchvision.", "timm."))
-        )
+        kind = next(kind for kind in type(layer).__mro__ if kind.__module__.split(".")[0] in LAYER_LIBRARIES)
         settings = {key: getattr(layer, key, None) for key in getattr(kind, "__constants__", ()) if key != "inplace"}
         if entry or not any(layer.children()):
             layers[name or "the model"] = {
@@ -91,16 +101,27 @@ def describe_layers(model: nn.Module) -> Layers:
     return layers
 
 
-def first_difference(now: Layers, before: Layers) -> str | None:
-    """Settings that only one side has are passed over: torch adds some from time to time."""
+def first_change(model: nn.Module, before: Layers) -> Change | None:
+    now = describe_layers(model)
     for name in now | before:
-        if name not in now or name not in before:
-            return f"layer {name} ({(now | before)[name]['type']}) is {'new' if name in now else 'gone'}"
-        for key, value in now[name].items():
-            if value != (old := before[name].get(key, value)):
-                return f"layer {name} " + (
-                    f"is {value}, but was {old}" if key == "type" else f"has {key} {value}, but had {old}"
-                )
+        if text := difference(name, now.get(name), before.get(name)):
+            holders = [layer for path, layer in model.named_modules() if f"{name}.".startswith(f"{path}.") or not path]
+            # A container of torch's holds whatever the script has put into it.
+            defining = [each for each in holders if type(each).__module__ != nn.Sequential.__module__]
+            libraries = {type(each).__module__.split(".")[0] for each in defining}
+            return Change(text, libraries.intersection(LAYER_LIBRARIES))
+    return None
+
+
+def difference(name: str, now: dict[str, Any] | None, before: dict[str, Any] | None) -> str | None:
+    """Settings that only one side has are passed over: torch adds some from time to time."""
+    if not (now and before):
+        return f"layer {name} ({(now or before or {})['type']}) is {'new' if now else 'gone'}"
+    if now["type"] != before["type"]:
+        return f"layer {name} is {now['type']}, but was {before['type']}"
+    for key, value in now.items():
+        if value != before.get(key, value):
+            return f"layer {name} has {key} {value}, but had {before[key]}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""Accelerate's trackers, in the first process: each gets the options, and a resumed run continues the tracker's run."""
+"""Accelerate's trackers, in the main process: each gets the options, and a resumed run continues the tracker's run."""
 
 import uuid
 from typing import Any
@@ -19,7 +19,8 @@ class Trackers:
         """Returns what the next start needs to find the tracker's run."""
         if not self.accelerator.log_with or self.accelerator.trackers:
             return {"tracker": None, "tracker_id": None}
-        self.ours, name = True, ",".join(str(getattr(each, "name", each)).lower() for each in self.accelerator.log_with)
+        self.ours = True
+        name = ",".join(str(getattr(each, "name", each)).lower() for each in self.accelerator.log_with)
         run_id = next((each["tracker_id"] for each in reversed(starts) if each.get("tracker") == name), None)
         try:
             run_id = self.open(settings, step, run_id)
@@ -34,7 +35,8 @@ class Trackers:
         return {"tracker": name, "tracker_id": run_id}
 
     def open(self, settings: Settings, step: int, run_id: str | None) -> str:
-        new_id, name = run_id or uuid.uuid4().hex, settings.run_dir.name
+        new_id = run_id or uuid.uuid4().hex
+        name = settings.run_dir.name
         details: dict[str, Any] = {
             "tensorboard": {"purge_step": step},  # hides what an earlier attempt logged from this step on
             "wandb": {"id": new_id, "name": name, "resume": "allow"},
@@ -46,5 +48,7 @@ class Trackers:
         return next((each.tracker.info.run_id for each in self.accelerator.trackers if each.name == "mlflow"), new_id)
 
     def send(self, rows: list[Row]) -> None:
-        for row in rows if self.ours else []:
+        if not self.ours:
+            return
+        for row in rows:
             Accelerator.log(self.accelerator, tracker_values(row), step=row["step"])

@@ -5,56 +5,103 @@ again. So what that code logs is dropped, and if it has changed any state, the c
 """
 
 import collections
+from collections.abc import Callable
 from pathlib import Path
 
-from accelerate.utils import gather_object
+from torch.optim.lr_scheduler import LambdaLR
 
-from ..batches.loader import Loader
 from ..errors import UserError, warn
+from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..record.journal import Row
-from ..record.records import Records
+from ..record.record import Record
+from ..saving import formats
 from ..saving.state import TrainingState, load_weights
-from ..settings import Position
+from .prepared import Prepared
 
 
 class Reopening:
-    """Made once the checkpoint is restored, and ended when the opening code has run."""
+    """Made once the checkpoint is restored, before the epoch's opening code runs again."""
 
-    def __init__(self, state: TrainingState, checkpoint: Path, position: Position) -> None:
-        self.state, self.checkpoint, self.position, self.readings = state, checkpoint, position, position.readings
-        self.digest: str | None = state.digest()
-        for optimizer, groups in zip(state.optimizers, position.groups_at_opening):
+    def __init__(self, prepared: Prepared, state: TrainingState, restore_checkpoint: Callable[[], None]) -> None:
+        self.prepared = prepared
+        self.state = state
+        self.restore_checkpoint = restore_checkpoint
+        self.readings = prepared.position.readings
+        self.digest = state.digest()
+        self.restorations = 0
+        for optimizer, groups in zip(state.optimizers, prepared.position.groups_at_opening):
             if len(optimizer.param_groups) > groups:  # the opening code may add them again
                 del optimizer.param_groups[groups:]
                 optimizer.state.clear()
-                self.digest = None
 
-    def end(self) -> None:
-        if any(gather_object([self.digest is None or self.digest != self.state.digest()])):
-            self.state.restore(self.checkpoint)
-        self.position.readings = self.readings
+    def restore(self) -> None:
+        """Before each loop that may be the training loop: whatever came before it was opening code."""
+        if any(exchange(self.digest != self.state.digest())):
+            self.restore_checkpoint()
+        self.prepared.position.readings = self.readings
+        self.prepared.news.forget_rows()
+        self.restorations += 1
 
 
-def replay_samplers(loaders: list[Loader], position: Position, done: int) -> None:
+def resume(prepared: Prepared, state: TrainingState, record: Record) -> Reopening | None:
+    checkpoint, progress, _ = record.earlier
+    if not (checkpoint and progress):
+        return None
+    stretched = progress.get("schedule_steps") != record.about["schedule_steps"] or formats.lacks_scheduler(progress)
+
+    def restore_checkpoint() -> None:
+        state.restore(checkpoint, progress)
+        if stretched:
+            stretch_schedules(state)
+
+    restore_checkpoint()
+    sampled = len(prepared.position.samplings)
+    vars(prepared.position).update(progress["position"])
+    replay_samplers(prepared, sampled)
+    if unsaved := progress.get("unsaved"):
+        warn(
+            f"these variables had changed, and a resume does not restore them: {', '.join(unsaved)}. Count steps with "
+            "accelerator.updates, and hand other state to accelerator.register_for_checkpointing, as in a dict."
+        )
+    return Reopening(prepared, state, restore_checkpoint) if prepared.position.batches_in_epoch else None
+
+
+def stretch_schedules(state: TrainingState) -> None:
+    """A LambdaLR is a function of the step, so it can follow a new length from the very next step."""
+    for scheduler in state.schedulers():
+        groups = scheduler.optimizer.param_groups
+        if isinstance(scheduler, LambdaLR) and [group["lr"] for group in groups] == scheduler.get_last_lr():
+            scheduler.last_epoch -= 1
+            scheduler._step_count = 0  # private: or torch warns that no optimizer has stepped yet
+            scheduler.step()
+            scheduler._step_count = scheduler.last_epoch + 1
+
+
+def replay_samplers(prepared: Prepared, done: int) -> None:
     """Drawing the earlier orders again brings any sampler to its state, wherever it keeps that."""
+    position = prepared.position
     if position.batches_in_epoch:
         del position.samplings[position.samplings_at_opening :]
     for number, *place in position.samplings[done:]:
-        if number < len(loaders):
-            if len(place) == 2:  # the seed and an epoch
-                loaders[number].set_epoch(place[1] - 1)
-            collections.deque(loaders[number].batches(tuple(place)), maxlen=0)
+        if number < len(prepared.loaders):
+            loader = prepared.loaders[number]
+            if len(place) == 2:  # a training loop's: the seed, and the epoch from 1
+                loader.set_epoch(place[1] - 1)
+            collections.deque(loader.batches(tuple(place)), maxlen=0)
 
 
-def restore_finished(records: Records, state: TrainingState, results: Row) -> bool:
-    """Gives the script its final weights, but not its optimizers. Returns whether the folder has those weights."""
-    (checkpoint, progress, _), folder = records.earlier, records.folder
+def restore_finished(state: TrainingState, record: Record, results: Row) -> bool:
+    """Gives the script all that it held, but for its optimizers' moments. Returns whether the weights are on disk."""
+    folder = record.folder
     whole = on_main(lambda: folder.has_own_weights(results) and bool(folder.read_json("model.json")))
-    if checkpoint and progress and progress["steps"] == results["steps"]:
-        state.restore(checkpoint, with_optimizers=False)
+    found: tuple[Path, Row] | None = on_main(lambda: folder.final_state(record.earlier))
+    if found:
+        state.restore(*found, with_moments=False)
     elif not whole:
         raise UserError(f"{folder.weights} is missing or has changed, and no whole checkpoint holds its step.")
+    elif others := ", ".join(state.others):
+        warn(f"{folder.path} has no checkpoint of its last step, so the script gets its weights, but not [{others}].")
     if whole:
         load_weights(state.scored, folder.weights)
     else:

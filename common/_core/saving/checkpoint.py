@@ -23,8 +23,13 @@ from torch import Tensor
 from ..errors import UserError, warn
 from .files import FORMAT_VERSION, as_json, checksum, sync, write_whole, writing
 
-CONTENTS = WEIGHTS, REST, PROGRESS = "model.safetensors", "optimizer.pt", "progress.json"
+WEIGHTS = "model.safetensors"
+REST = "optimizer.pt"
+PROGRESS = "progress.json"
+CONTENTS = WEIGHTS, REST, PROGRESS
 MANIFEST = "manifest.json"
+PARTIAL = ".partial"
+DAMAGE = (OSError, ValueError, KeyError, TypeError, RuntimeError, pickle.UnpicklingError)
 
 
 def separate(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -56,28 +61,40 @@ def save_rest(rest: dict[str, Any], path: Path) -> None:
 
 
 def save(root: Path, weights: dict[str, Tensor], rest: dict[str, Any], progress: dict[str, Any], keep: int) -> None:
-    final, partial = root / f"step-{progress['steps']:08d}", root / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
+    partial = root / PARTIAL
     try:
-        partial.mkdir(parents=True)
-        with ThreadPoolExecutor() as pool, writing(partial / REST) as rest_file, writing(partial / WEIGHTS) as file:
-            save_rest(rest, rest_file)
-            sums = {REST: pool.submit(checksum, rest_file.open("rb"))}  # while the disk is busy
-            save_weights(weights, file)
-            sums[WEIGHTS] = pool.submit(checksum, file.open("rb"))
-        write_whole(partial / PROGRESS, as_json(progress))
-        checksums = {name: each.result() for name, each in sums.items()}
-        checksums[PROGRESS] = checksum((partial / PROGRESS).open("rb"))
-        write_whole(partial / MANIFEST, as_json({"format_version": FORMAT_VERSION, "crc32": checksums}))
-        if final.exists():  # `newest` passed it over
-            final.rename(root / f"damaged-{final.name}-{time.time_ns()}")
-        partial.rename(final)
-        sync(root)
-        ours = [folder for folder in newest_first(root) if folder <= final and holds_only_our_files(folder)]
-        for folder in ours[keep:]:
-            shutil.rmtree(folder.rename(partial))  # renamed first, so a half-deleted one has no step name
+        write(partial, weights, rest, progress)
+        publish(partial, progress["steps"], keep)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def write(folder: Path, weights: dict[str, Tensor], rest: dict[str, Any], progress: dict[str, Any]) -> None:
+    """The manifest comes last, so a folder that has one is whole."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with ThreadPoolExecutor() as pool, writing(folder / REST) as rest_file, writing(folder / WEIGHTS) as weights_file:
+        save_rest(rest, rest_file)
+        sums = {REST: pool.submit(checksum, rest_file.open("rb"))}  # while the disk is busy
+        save_weights(weights, weights_file)
+        sums[WEIGHTS] = pool.submit(checksum, weights_file.open("rb"))
+    write_whole(folder / PROGRESS, as_json(progress))
+    checksums = {name: each.result() for name, each in sums.items()}
+    checksums[PROGRESS] = checksum((folder / PROGRESS).open("rb"))
+    write_whole(folder / MANIFEST, as_json({"format_version": FORMAT_VERSION, "crc32": checksums}))
+
+
+def publish(folder: Path, step: int, keep: int) -> None:
+    """Gives a written checkpoint the name by which a resume finds it, and only then prunes."""
+    root = folder.parent
+    named = root / f"step-{step:08d}"
+    if named.exists():  # `newest` passed it over
+        named.rename(root / f"damaged-{named.name}-{time.time_ns()}")
+    folder.rename(named)
+    sync(root)
+    ours = [each for each in newest_first(root) if each <= named and holds_only_our_files(each)]
+    for old in ours[keep:]:
+        shutil.rmtree(old.rename(folder))  # renamed first, so that a half-deleted one has no step's name
 
 
 def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -86,7 +103,7 @@ def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
     for folder in folders:
         try:
             return folder, verified_progress(folder)
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, pickle.UnpicklingError) as error:
+        except DAMAGE as error:
             warn(f"passing over the damaged checkpoint {folder}: {str(error).splitlines()[0]}")
     if folders:
         raise UserError(f"every checkpoint in {root} is damaged. To start again, choose another folder.")
@@ -105,7 +122,7 @@ def verified_progress(folder: Path) -> dict[str, Any]:
 
 
 def load_plain(file: Path | BinaryIO, lazily: bool = False) -> Any:
-    """Tensors, containers and NumPy's numbers, which turn up in rates and counters. Nothing that runs code."""
+    """Tensors, containers and NumPy's numbers, which turn up in settings and counters. Nothing that runs code."""
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
     with torch.serialization.safe_globals([np.ndarray, np.dtype, _reconstruct, scalar, *numbers]):
         return torch.load(file, map_location="cpu", weights_only=True, mmap=lazily)

@@ -1,10 +1,10 @@
 """Before weights are saved: are they finite, and does every process hold the same? No list of habits covers that."""
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..errors import UserError, warn_once
+from ..processes.exchange import exchange
 from ..updates.batchnorm import tracking_layers
 from .state import TrainingState, fingerprint
 
@@ -17,7 +17,8 @@ class OutcomeCheck:
         self.masks = {each for each in state.parameters() if not is_finite(each)}  # infinite on purpose
 
     def __call__(self, step: int) -> None:
-        state, names = self.state, dict[Tensor, str]()
+        state = self.state
+        names: dict[Tensor, str] = {}
         for number, module in enumerate(state.modules):
             for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
                 names.setdefault(tensor, f"{name} (of the {type(module).__name__})" if number else name)
@@ -27,23 +28,23 @@ class OutcomeCheck:
         statistics = {names[each]: each for layer in tracking_layers(state.modules) for each in layer.buffers()}
 
         broken = [n for n, each in (parameters | statistics).items() if each not in self.masks and not is_finite(each)]
-        everyone = gather_object([(broken, {n: fingerprint(each) for n, each in (parameters | buffers).items()})])
+        everyone = exchange((broken, {name: fingerprint(each) for name, each in (parameters | buffers).items()}))
         if broken := [name for theirs, _ in everyone for name in theirs]:
             raise UserError(
-                f"{broken[0]} is NaN or infinite at step {step}. {KEPT} Likely causes: a rate that is too high, "
-                "a sample that holds NaN, or a loss that hides NaN from the log but not from the gradient."
+                f"{broken[0]} is NaN or infinite at step {step}. {KEPT} Likely causes: a learning rate that is too "
+                "high, a sample that holds NaN, or a loss that hides NaN from the log but not from the gradient."
             )
         differing = [name for name in everyone[0][1] if len({theirs.get(name) for _, theirs in everyone}) > 1]
         if differing and differing[0] in parameters:
             raise UserError(
                 f"the processes hold different weights at step {step}, first in {differing[0]}. {KEPT} Likely causes: "
-                "a rate or a decision that follows one process's own loss or score (gather it first), or weights "
-                "that only some processes change, or change from their own samples or random numbers."
+                "a learning rate or a decision that follows one process's own loss or score (gather it first), or "
+                "weights that only some processes change, or change from their own samples or random numbers."
             )
         if differing:
             warn_once(
                 f"the buffer {differing[0]} differs between the processes: each has learnt it from its own samples, "
-                "and the first process's is saved. The result depends on the number of processes, and on resuming."
+                "and the main process's is saved. The result depends on the number of processes, and on resuming."
             )
 
 

@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from accelerate import Accelerator, PartialState
 from accelerate.utils import honor_type
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from ..errors import UserError, warn
 from ..processes.group import copy_from_main, from_main, work_while_others_wait
-from . import checkpoint
+from . import checkpoint, formats
 
 SENT_ALONE = 2**16  # elements; smaller tensors travel together
 
@@ -34,7 +34,10 @@ class TrainingState:
                 return accelerator.unwrap_model(each, keep_torch_compile=False)
             return each
 
-        self.scaler, self.device = accelerator.scaler, accelerator.device
+        self.scaler = accelerator.scaler
+        self.device = accelerator.device
+        # Private: torch.compile leaves no other sign.
+        self.compiled = any(hasattr(layer, "_orig_mod") for model in models for layer in model.modules())
         self.models: list[nn.Module] = distinct(map(unwrapped, models))
         self.optimizers: list[Optimizer] = distinct(map(inner_optimizer, optimizers))
         self.others: dict[str, Any] = {}
@@ -54,18 +57,25 @@ class TrainingState:
     def layers(self) -> list[nn.Module]:
         return distinct(layer for module in self.modules for layer in module.modules())
 
+    def schedulers(self) -> list[LRScheduler]:
+        return [each for each in self.others.values() if isinstance(each, LRScheduler)]
+
     def warn_of_unsaved_schedulers(self) -> None:
         scheduled = [inner_optimizer(each.optimizer) for each in self.others.values() if hasattr(each, "optimizer")]
         if any("initial_lr" in each.param_groups[0] and each not in scheduled for each in self.optimizers):
             warn(
                 "a scheduler will not be saved, so a resumed run would start it afresh. Pass it to "
-                "accelerator.prepare: it then also steps once per update, however many forward passes that has."
+                "accelerator.prepare: it then also steps once per update, however many micro-batches that has."
             )
 
-    def capture(self, with_gradients: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The first model's weights, and all the rest. Both still share memory with the live objects."""
+    def capture(self, spent: Container[Tensor] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The first model's weights, and all the rest. Both still share memory with the live objects.
+
+        Gradients that are zero, or whose parameters are among `spent`, take no room, and come back as zeros.
+        """
         parameters = self.parameters()
         numbers = {parameter: number for number, parameter in enumerate(parameters)}
+        zero = [each.grad is not None and (each in spent or not each.grad.to_dense().any()) for each in parameters]
         rest: dict[str, Any] = {
             "optimizer": self.optimizers[0].state_dict() if self.optimizers else None,
             "scaler": self.scaler.state_dict() if self.scaler else None,
@@ -75,7 +85,8 @@ class TrainingState:
             "groups": [[[numbers[p] for p in g["params"]] for g in each.param_groups] for each in self.optimizers],
             "trained": [each.requires_grad for each in parameters],
             "modes": [layer.training for layer in self.layers()],
-            "gradients": [each.grad for each in parameters] if with_gradients else [],
+            "gradients": [None if is_zero else each.grad for each, is_zero in zip(parameters, zero)],
+            "zero_gradients": [is_zero and not each.grad.is_sparse for each, is_zero in zip(parameters, zero)],  # type: ignore[union-attr]
         }
         # Found out now, not when the run has been killed.
         for name, each in self.others.items():
@@ -85,21 +96,23 @@ class TrainingState:
             require_loadable(type(each).__name__, each.state_dict()["param_groups"])
         return self.models[0].state_dict(), rest
 
-    def restore(self, folder: Path, with_optimizers: bool = True) -> None:
-        """The first process reads, and sends one tensor at a time, so that no other needs the files."""
+    def restore(self, folder: Path, progress: dict[str, Any], with_moments: bool = True) -> None:
+        """The main process reads, and sends one tensor at a time, so that no other needs the files."""
         for optimizer in self.optimizers:
             optimizer.state.clear()  # makes room
         load_weights(self.models[0], folder / checkpoint.WEIGHTS)
+        schedules = {name: each.state_dict() for name, each in self.others.items() if isinstance(each, LambdaLR)}
 
         def read() -> dict[str, Any]:
-            rest = checkpoint.load_plain(folder / checkpoint.REST, lazily=not with_optimizers) | {"scored": None}
-            if not with_optimizers:
-                others = rest.get("others", {}).items()
-                rest |= {"optimizer": None, "others": {n: None if "optimizer" in n else each for n, each in others}}
-            return rest
+            rest = checkpoint.load_plain(folder / checkpoint.REST, lazily=not with_moments) | {"scored": None}
+            rest = formats.upgraded_state(rest, progress, schedules)
+            return rest if with_moments else without_moments(rest)
 
         rest = shared(work_while_others_wait(read, PartialState().is_main_process))
-        if "others" in rest and rest["others"].keys() != self.others.keys():
+        if rest["others"] is None:
+            if self.others:
+                warn(f"the checkpoint has only the model and optimizer, so [{', '.join(self.others)}] start afresh.")
+        elif rest["others"].keys() != self.others.keys():
             raise UserError(
                 f"beside the model and the optimizer, the checkpoint holds [{', '.join(rest['others'])}], but the "
                 f"script has prepared or registered [{', '.join(self.others)}]. Undo that, or use another folder."
@@ -111,30 +124,55 @@ class TrainingState:
 
     def load(self, rest: dict[str, Any]) -> None:
         parameters = self.parameters()
-        for optimizer, groups in zip(self.optimizers, rest.get("groups", [])):  # the script may have added some
+        for optimizer, groups in zip(self.optimizers, rest["groups"]):  # the script may have added some
             del optimizer.param_groups[len(groups) :]
             for numbers in groups[len(optimizer.param_groups) :]:
                 optimizer.param_groups.append({"params": [parameters[number] for number in numbers]})
         if rest["optimizer"]:
-            self.optimizers[0].load_state_dict(rest["optimizer"])
-        for name, saved in rest.get("others", {}).items():
-            if saved is not None:
-                own_placing = isinstance(each := self.others[name], nn.Module | Optimizer)
-                each.load_state_dict(saved if own_placing else placed_like(saved, each.state_dict(), self.device))
+            load_optimizer(self.optimizers[0], rest["optimizer"])
+        for name, saved in (rest["others"] or {}).items():
+            live = self.others[name]
+            if isinstance(live, Optimizer):
+                load_optimizer(live, saved)
+            elif isinstance(live, nn.Module):
+                live.load_state_dict(saved)
+            elif saved is not None:
+                live.load_state_dict(placed_like(saved, live.state_dict(), self.device))
         if self.scaler and rest["scaler"]:
             self.scaler.load_state_dict(rest["scaler"])
-        for parameter, values in zip(parameters[len(self.module_parameters()) :], rest.get("loose", [])):
+        for parameter, values in zip(parameters[len(self.module_parameters()) :], rest["loose"]):
             parameter.detach().copy_(values)
-        for parameter, trained in zip(parameters, rest.get("trained", [])):
+        for parameter, trained in zip(parameters, rest["trained"]):
             parameter.requires_grad_(trained)
-        for parameter, gradient in zip(parameters, rest.get("gradients", [])):
-            parameter.grad = gradient if gradient is None else gradient.to(parameter.device)
-        if len(rest.get("modes", [])) == len(layers := self.layers()):
+        for parameter, gradient in zip(parameters, rest["gradients"]):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for parameter, is_zero in zip(parameters, rest["zero_gradients"]):
+            if is_zero:
+                parameter.grad = torch.zeros_like(parameter)
+        layers = self.layers()
+        if len(rest["modes"]) == len(layers):
             for layer, training in zip(layers, rest["modes"]):
                 layer.training = training
 
     def digest(self) -> str:
         return repr(map_tensors(self.capture(), fingerprint))
+
+
+def without_moments(rest: dict[str, Any]) -> dict[str, Any]:
+    """A finished run needs its optimizers' settings, but not their large tensors."""
+
+    def settings_of(optimizer: dict[str, Any] | None) -> dict[str, Any] | None:
+        return optimizer and {"settings": optimizer.get("settings", optimizer.get("param_groups", []))}
+
+    others = rest["others"] and {n: settings_of(x) if "optimizer" in n else x for n, x in rest["others"].items()}
+    return rest | {"optimizer": settings_of(rest["optimizer"]), "others": others, "gradients": [], "zero_gradients": []}
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    if saved.keys() != {"settings"}:
+        return optimizer.load_state_dict(saved)
+    for group, settings in zip(optimizer.param_groups, saved["settings"]):
+        group.update(settings, params=group["params"])
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
@@ -150,8 +188,9 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 
 def shared(value: Any) -> Any:
-    """The first process's value. Large tensors arrive on the device."""
-    state, large = PartialState(), list[Tensor]()
+    """The main process's value. Large tensors arrive on the device."""
+    state = PartialState()
+    large: list[Tensor] = []
 
     def leave_out(tensor: Tensor) -> Any:
         if tensor.is_sparse or tensor.numel() < SENT_ALONE:
@@ -218,7 +257,8 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 def require_loadable(owner: str, state: Any) -> None:
     try:
-        torch.save(map_tensors(state, lambda _: None), file := io.BytesIO())
+        file = io.BytesIO()
+        torch.save(map_tensors(state, lambda _: None), file)
         checkpoint.load_plain(io.BytesIO(file.getvalue()))
     except (pickle.PickleError, AttributeError, TypeError):
         raise UserError(

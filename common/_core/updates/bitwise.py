@@ -1,22 +1,34 @@
-"""Updates that give the same bytes on any number of processes."""
+"""Gradients that have the same bytes on any number of processes."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from accelerate import Accelerator
+from torch import Tensor, nn
 
-from ..batches.passes import Turn
+from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
+from ..saving.state import TrainingState
 from .batchnorm import Statistics
+from .gradients import Amount, Body, GradientList, Gradients, Tally
 from .ordered_sum import OrderedSum
-from .updates import Gradients, Tally, Updates
+from .replicas import Replica
 
 
-class BitwiseUpdates(Updates):
+class BitwiseGradients(Gradients):
     """Ordered sums take the place of DDP's reduction."""
 
+    always_accumulates = True
+
+    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica], compiled: bool) -> None:
+        super().__init__(accelerator, state, replicas, compiled)
+        self.statistics_sums: dict[int, OrderedSum] = {}  # by call of `backward`
+        self.counted: Tensor | None = None  # the statistics that an earlier `backward` of this body has taken
+        self.other_buffers: list[tuple[nn.Module, str]] = []
+        self.versions: list[tuple[int, int]] = []
+
     def connect(self) -> None:
-        if self.synced:
+        if self.statistics.synced:
             raise UserError("bitwise cannot go with SyncBatchNorm, whose batches depend on the number of processes.")
         if self.compiled:  # under DDP, dynamo cuts the graph at the buckets, and may then round otherwise
             torch._dynamo.config.optimize_ddp = False  # torch's documented switch, despite the underscore
@@ -24,31 +36,28 @@ class BitwiseUpdates(Updates):
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        self.shares_statistics = bool(self.statistics)
-        self.statistics_sums: dict[int, OrderedSum] = {}  # by call of `backward`
-        summed = {id(buffer) for buffer in (self.statistics.buffers if self.statistics else [])}
-        self.other_buffers = [
-            (module, name)
-            for module in self.state.modules
-            for stored in [module.state_dict()]
-            for name, buffer in module.named_buffers()
-            if name in stored and id(buffer) not in summed
-        ]
+        self.statistics_sums = {}
+        summed = set(map(id, self.statistics.running.buffers)) if self.statistics.running else set()
+        self.other_buffers = []
+        for module in self.state.modules:
+            saved = module.state_dict()
+            names = [name for name, buffer in module.named_buffers() if name in saved and id(buffer) not in summed]
+            self.other_buffers += [(module, name) for name in names]
 
     def set_reducing(self, reducing: bool) -> None:
         super().set_reducing(False)
         self.accelerator.sync_gradients = reducing
 
-    def begin_pass(self, turn: Turn, closes_update: bool) -> None:
-        super().begin_pass(turn, closes_update)
-        self.several_passes, self.versions = True, self.buffer_versions()
-        self.counted: Tensor | None = None  # the statistics that an earlier `backward` of this pass has taken
+    def begin_micro_batch(self, micro_batch: MicroBatch, closes_update: bool) -> Body:
+        self.versions = self.buffer_versions()
+        self.counted = None
+        return super().begin_micro_batch(micro_batch, closes_update)
 
     def buffer_versions(self) -> list[tuple[int, int]]:
         buffers = (module.get_buffer(name) for module, name in self.other_buffers)
         return [(id(buffer), buffer._version) for buffer in buffers]  # private: nothing else tells without a copy
 
-    def add_to(self, tally: Tally, loss: Tensor, weight: float, options: dict[str, Any]) -> Gradients | None:
+    def add_to(self, tally: Tally, loss: Tensor, weight: Amount, options: dict[str, Any]) -> GradientList | None:
         for (_, name), before, now in zip(self.other_buffers, self.versions, self.buffer_versions()):
             if before != now:
                 raise UserError(
@@ -56,35 +65,40 @@ class BitwiseUpdates(Updates):
                     "Update it after optimizer.step(), or leave out bitwise."
                 )
         self.run_backward(loss, weight, options)
-        trained = [each for each in self.parameters if each.requires_grad]
-        gradients = [g for each, g in zip(self.parameters, self.take_gradients()) if each.requires_grad]
-        real = self.turn.real - self.turn.number + self.turn.number % self.processes  # among this turn's passes
+        parameters = self.parameters.all
+        trained = [each for each in parameters if each.requires_grad]
+        gradients = [gradient for each, gradient in zip(parameters, self.take_gradients()) if each.requires_grad]
+        micro_batch = self.body.micro_batch
+        on_rank_0 = micro_batch.number - micro_batch.number % self.processes
+        real = micro_batch.real - on_rank_0  # among the micro-batches that the processes have now
         tally.ordered = tally.ordered or OrderedSum([*trained], self.processes)
         if real > 0:
             tally.ordered.add(gradients, real)
-        if self.statistics:
-            self.add_statistics(self.statistics, real)
-        if not self.closing:
+        if self.statistics.running:
+            self.add_statistics(self.statistics.running, real)
+        if not self.body.closes_update:
             return None
         totals = dict(zip(trained, self.in_own_layout(trained, tally.ordered.result())))
-        return [totals.get(each) for each in self.parameters]
+        return [totals.get(each) for each in parameters]
 
     def add_statistics(self, statistics: Statistics, real: int) -> None:
-        change = statistics.take_change(self.turn.number, max(self.turn.real, self.turn.number + 1))
-        # In the batch's last turn, a layer's second use would start from other values than in the earlier turns.
+        micro_batch = self.body.micro_batch
+        change = statistics.take_change(micro_batch.number, max(micro_batch.real, micro_batch.number + 1))
+        # In the batch's last micro-batch, a layer's second use would start from other values than in the earlier ones.
         called = statistics.layers_in(change)
         if self.counted is not None:
             change *= ~self.counted
-        self.counted = called if self.counted is None else self.counted | called
-        ordered = self.statistics_sums.pop(self.backwards, None) or OrderedSum([change], self.processes)
+            called |= self.counted
+        self.counted = called
+        ordered = self.statistics_sums.pop(self.body.backwards, None) or OrderedSum([change], self.processes)
         if real > 0:
             ordered.add([change], real)
-        if self.turn.last:
+        if micro_batch.last:
             statistics.apply(ordered.result()[0])  # type: ignore[arg-type]
         else:
-            self.statistics_sums[self.backwards] = ordered
+            self.statistics_sums[self.body.backwards] = ordered
 
-    def end_pass(self) -> None:
-        super().end_pass()
-        if self.statistics:
-            self.statistics.forget()  # forward passes that no backward pass followed
+    def end_micro_batch(self) -> None:
+        super().end_micro_batch()
+        if self.statistics.running:
+            self.statistics.running.forget()  # forward passes that no backward pass followed

@@ -5,6 +5,7 @@ and breaks reentrant checkpointing. So here whatever a backward pass missed is g
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable
 
 import torch
@@ -20,14 +21,18 @@ LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective o
 
 
 class Replica:
+    """torch keeps hooks where the garbage collector cannot see them, so none of ours holds the replica."""
+
     def __init__(self, ddp: DistributedDataParallel, allows_unused: bool) -> None:
-        self.ddp, self.allows_unused = ddp, allows_unused
+        self.ddp = ddp
+        self.finds_unused_itself = ddp.find_unused_parameters or ddp.static_graph
+        self.allows_unused = allows_unused and not self.finds_unused_itself
         self.parameters = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
         self.sparse = sparse_parameters([ddp])
-        self.self_reliant = ddp.find_unused_parameters or ddp.static_graph
-        self.reached: set[int] = set()  # by the latest backward pass
+        reached: set[int] = set()
         for parameter in self.parameters:
-            parameter.register_post_accumulate_grad_hook(lambda each: self.reached.add(id(each)))
+            parameter.register_post_accumulate_grad_hook(lambda each: reached.add(id(each)))
+        self.reached = reached  # by the latest backward pass
         self.all_used = torch.ones(len(self.parameters), device=self.parameters[0].device)
         self.used = self.all_used  # which parameters have a gradient: here, and after the reduction in any process
         self.hooked = False
@@ -35,9 +40,11 @@ class Replica:
         self.statistics: Tensor | None = None  # summed, if they have come along
 
     def connect(self, with_statistics: bool) -> None:
+        if self.all_used.is_cuda and any(each.requires_grad for each in self.sparse):
+            raise UserError("NCCL cannot reduce sparse gradients. Make the embedding with sparse=False.")
         if self.allows_unused or with_statistics:
             with contextlib.suppress(RuntimeError):  # the script has a hook of its own
-                self.ddp.register_comm_hook(None, self.reduce_bucket)
+                self.ddp.register_comm_hook(weakref.ref(self), reduce_bucket)
                 self.hooked = True
         if not self.ddp.static_graph:
             # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.
@@ -53,19 +60,23 @@ class Replica:
 
     def expect_backward(self, reduce: bool) -> None:
         self.reached.clear()
-        self.used, self.statistics = self.all_used, None
-        if reduce and not self.self_reliant:  # also if the forward pass went round the wrapper, or is used twice
+        self.used = self.all_used
+        self.statistics = None
+        if reduce and not self.finds_unused_itself:  # also if the forward pass went round the wrapper, or is used twice
             self.ddp.reducer.prepare_for_backward([])
 
     def complete(self) -> None:
         """Lets the reduction finish. A parameter that no process has used keeps None for a gradient."""
-        if self.self_reliant or len(self.reached) in (0, len(self.parameters)):
+        if self.finds_unused_itself or len(self.reached) in (0, len(self.parameters)):
             return
         missed = [each for each in self.parameters if id(each) not in self.reached]
         has_gradient = [each.grad is not None for each in self.parameters]
         shared = self.allows_unused and self.hooked
         if not shared and any(each.requires_grad and each.grad is None for each in missed):
-            raise UserError("the model left a parameter unused. Set find_unused_parameters=True, or freeze it.")
+            raise UserError(
+                "the model left a parameter unused. Freeze it, or set allow_unused_parameters=True. "
+                "Beside a communication hook of your own, set DDP's find_unused_parameters=True."
+            )
         self.used = torch.tensor(has_gradient).to(self.all_used)
         self.give_zeros(missed)
         for parameter, users in zip(self.parameters, self.used.tolist()):
@@ -86,27 +97,39 @@ class Replica:
         for each in frozen:
             each.requires_grad_(False)
 
-    def reduce_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """DDP's own mean. The last bucket takes along BatchNorm's statistics, and which parameters were used."""
-        gradients = bucket.buffer().div_(dist.get_world_size())
-        if not bucket.is_last():
-            return dist.all_reduce(gradients, async_op=True).get_future().then(lambda sent: sent.value()[0])
+    def reduce_with_extras(self, gradients: Tensor) -> None:
+        """The last bucket takes along BatchNorm's statistics, and which parameters were used."""
         statistics = self.take_statistics()
-        riders = ([] if statistics is None else [statistics]) + ([self.used] if self.allows_unused else [])
+        extras = [] if statistics is None else [statistics]
+        if self.allows_unused:
+            extras.append(self.used)
         apart = gradients.is_sparse or (self.allows_unused and len(gradients) > LARGE_BUCKET)
-        if apart or not riders:
+        if apart or not extras:
             dist.all_reduce(gradients)
-        if riders:
-            parts = riders if apart else [gradients, *riders]
-            dist.all_reduce(sent := torch.cat(parts))
-            sums = list(sent.split([len(part) for part in parts]))
-            if not apart:
-                gradients.copy_(sums.pop(0))
-            self.statistics = None if statistics is None else sums[0]
-            self.used = sums[-1] if self.allows_unused else self.used
-        done = torch.futures.Future[Tensor](devices=[gradients.device] if gradients.is_cuda else None)
-        done.set_result(gradients)
-        return done
+        if not extras:
+            return
+        parts = extras if apart else [gradients, *extras]
+        sent = torch.cat(parts)
+        dist.all_reduce(sent)
+        sums = list(sent.split([len(part) for part in parts]))
+        if not apart:
+            gradients.copy_(sums.pop(0))
+        if statistics is not None:
+            self.statistics = sums[0]
+        if self.allows_unused:
+            self.used = sums[-1]
+
+
+def reduce_bucket(reference: weakref.ref[Replica], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP's own mean, as a communication hook."""
+    gradients = bucket.buffer().div_(dist.get_world_size())
+    replica = reference()
+    if replica is None or not bucket.is_last():
+        return dist.all_reduce(gradients, async_op=True).get_future().then(lambda sent: sent.value()[0])
+    replica.reduce_with_extras(gradients)
+    done = torch.futures.Future[Tensor](devices=[gradients.device] if gradients.is_cuda else None)
+    done.set_result(gradients)
+    return done
 
 
 def sparse_parameters(models: Iterable[nn.Module]) -> set[Tensor]:

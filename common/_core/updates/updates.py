@@ -1,217 +1,165 @@
-"""What stands behind `accelerator.backward`: from an update's passes to one gradient everywhere.
+"""The update in the making: what its losses weigh, which optimizers have stepped, and what a body must not do."""
 
-Only in an update's last pass does the script see gradients, and there each call of `backward` delivers those of the
-whole update. So zeroing, clipping and stepping mean what they mean on one process, wherever the body has them.
-"""
-
-import contextlib
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..batches.passes import Turn
-from ..errors import UserError
-from ..saving.state import TrainingState, parameters_of
-from .batchnorm import Statistics, tracking_layers
-from .ordered_sum import OrderedSum
-from .replicas import Replica, sparse_parameters
-
-Gradients = list[Tensor | None]
-
-
-@dataclass
-class Tally:
-    """What the update's passes have added up so far, for one call of `backward` in the loop's body."""
-
-    gradients: Gradients = field(default_factory=list)
-    ordered: OrderedSum | None = None
-    targets: float = 0.0
+from ..batches.micro_batches import MicroBatch
+from ..errors import UserError, warn_once
+from ..processes.watch import watch
+from ..record.journal import News
+from ..run.position import Position
+from ..saving.state import parameters_of
+from .gradients import Amount, Body, Gradients
+from .optimizer import Optimizer
 
 
 class Updates:
-    """DDP sums the gradients, and BatchNorm's statistics ride in its last bucket."""
+    """`body` is set while the training loop's body runs. `position.updates` reaches `number` with the first step."""
 
-    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica], compiled: bool) -> None:
-        self.accelerator, self.state, self.replicas, self.compiled = accelerator, state, replicas, compiled
-        self.processes = accelerator.num_processes
-        self.groups = -1  # how many the optimizers had at the last look
-        self.backwards, self.stepped = 0, False  # in this pass
-        self.unsent: Tensor | None = None  # this process's change to the statistics
-        self.sends_statistics = False
-        self.begin_epoch()
-        self.connect()
+    def __init__(
+        self, gradients: Gradients, optimizers: list[Optimizer], position: Position, news: News, accumulation: int
+    ) -> None:
+        self.gradients = gradients
+        self.optimizers = optimizers
+        self.position = position
+        self.news = news
+        self.accumulation = accumulation
+        self.number = position.updates
+        self.body: Body | None = None
+        self.backwards_in_batch = 0  # by the body of the batch's first micro-batch
+        self.stepped: list[torch.optim.Optimizer] = []  # since the latest backward pass
+        self.clears_gradients: bool | None = None  # between a step and the next backward pass; None until seen
 
-    def connect(self) -> None:
-        for replica in self.replicas:
-            replica.connect(with_statistics=self.shares_statistics)
-            replica.take_statistics = self.take_statistics
+    @property
+    def is_complete(self) -> bool:
+        return self.position.updates == self.number
 
-    def begin_epoch(self) -> None:
-        """The script may have changed BatchNorm's momentum, or the layers."""
-        self.look_at_optimizers()
-        layers = tracking_layers([model for model in self.state.models if self.optimised & set(model.parameters())])
-        self.statistics = Statistics(layers) if layers else None
-        self.synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
-        self.shares_statistics = bool(layers) and self.processes > 1 and not self.synced
-        self.tallies: list[Tally] = []
-        self.unsent = None
+    def begin_micro_batch(self, micro_batch: MicroBatch, closes_update: bool) -> None:
+        if micro_batch.first:
+            self.number = self.position.updates + 1
+        self.body = self.gradients.begin_micro_batch(micro_batch, closes_update)
 
-    def look_at_optimizers(self) -> None:
-        if self.groups != (groups := sum(len(each.param_groups) for each in self.state.optimizers)):
-            self.groups, self.parameters = groups, self.state.parameters()
-            self.optimised = {parameter for each in self.state.optimizers for parameter in parameters_of(each)}
-            unknown = self.optimised.difference(*(replica.parameters for replica in self.replicas))
-            self.outside_ddp = [each for each in self.parameters if each in unknown and self.processes > 1]
+    def backward(self, loss: Tensor, count: Any, reduction: str, options: dict[str, Any]) -> None:
+        body = self.body
+        assert body
+        micro_batch = body.micro_batch
+        if not micro_batch.first and body.backwards == self.backwards_in_batch:
+            raise uneven_backwards()
+        if body.closes_update and self.stepped:
+            self.look_at_used_gradients()
 
-    def begin_pass(self, turn: Turn, closes_update: bool) -> None:
-        self.turn, self.closing, self.backwards, self.stepped = turn, closes_update, 0, False
-        self.several_passes = bool(self.tallies) or not closes_update
-        self.set_reducing(closes_update)
-        if self.statistics and (self.shares_statistics or not turn.mine.weight):
-            self.statistics.remember()
+        weight: Amount
+        if count is None:
+            share = 1 if reduction == "sum" else len(micro_batch.part.offsets) / len(micro_batch.batch)
+            weight = micro_batch.part.weight * share / self.accumulation
+        elif isinstance(count, Tensor) and count.is_cuda:
+            weight = count.detach().reshape(()).double() * micro_batch.part.weight
+        else:
+            weight = float(count) * micro_batch.part.weight
+        name = f"loss_{body.backwards + 1}" if body.backwards else "loss"
+        self.news.add_loss(self.number, name, loss, weight)
+        total = self.gradients.backward(loss, weight, None if count is None else weight, options)
+        self.news.divisors[self.number, name] = total
 
-    def set_reducing(self, reducing: bool) -> None:
-        self.accelerator.sync_gradients = reducing
-        for replica in self.replicas:
-            replica.reached.clear()
-            if replica.ddp.require_backward_grad_sync != reducing:
-                replica.ddp.require_backward_grad_sync = reducing
+    def look_at_used_gradients(self) -> None:
+        if self.clears_gradients is None:
+            used = (each.grad for optimizer in self.stepped for each in parameters_of(optimizer))
+            self.clears_gradients = not any(each is not None and each.to_dense().any() for each in used)
+        self.stepped = []
 
-    def backward(self, loss: Tensor, weight: float, targets: float | None, options: dict[str, Any]) -> float:
-        """Adds `weight` times the loss to the update. Given `targets`, the update is divided by its total of them,
-        which the closing pass returns."""
-        if self.stepped and self.several_passes:
+    def spent_gradients(self) -> set[Tensor]:
+        """The parameters whose gradients a checkpoint can do without: they were used, and the script clears those."""
+        if not self.clears_gradients:
+            return set()
+        return {parameter for optimizer in self.stepped for parameter in parameters_of(optimizer)}
+
+    def note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Called after any optimizer's step."""
+        if optimizer not in self.gradients.state.optimizers:
+            self.check_unprepared(optimizer)
+        elif self.body:
+            self.note_learning_rates(self.body, optimizer)
+            self.stepped.append(optimizer)
+            self.count()
+
+    def check_unprepared(self, optimizer: torch.optim.Optimizer) -> None:
+        """One that a prepared optimizer wraps has no parameters of its own."""
+        known = self.gradients.parameters
+        own = set(parameters_of(optimizer)) - known.optimised
+        name = type(optimizer).__name__
+        remedy = "Pass it to accelerator.prepare, before accelerator.epochs."
+        if self.body and own.intersection(known.all):
             raise UserError(
-                "an optimizer stepped before a later backward pass of the same update, so that update's forward "
-                "passes would see different weights. Step the optimizers after the last accelerator.backward, "
-                "or give each process one pass: leave out micro_batch (--batch-size) and bitwise."
+                f"{name} was not prepared, so it would not be saved, and would step in every micro-batch. {remedy}"
             )
-        self.look_at_optimizers()
-        if self.backwards == len(self.tallies):
-            self.tallies.append(Tally())
-        tally, total = self.tallies[self.backwards], 1.0
-        self.backwards += 1
-        if targets is not None:
-            tally.targets += targets
-            total = self.total_of(tally.targets) if self.closing else 1.0
-        if self.several_passes:
-            self.backward_aside(tally, loss, weight, total, options)
-        else:
-            self.differentiate(loss, weight / total, options)
-        return total
+        if own:
+            warn_once(
+                f"an optimizer ({name}) steps, but was not prepared. So its parameters are not saved, and learn only "
+                f"from this process's samples. {remedy}"
+            )
 
-    def total_of(self, targets: float) -> float:
-        total = torch.tensor(targets, dtype=torch.float64, device=self.accelerator.device)
-        if self.processes > 1:
-            dist.all_reduce(total)
-        return total.float().item() or 1.0  # rounded, which hides the order of the processes
+    def note_learning_rates(self, body: Body, optimizer: torch.optim.Optimizer) -> None:
+        if not body.closes_update:
+            raise UserError("an optimizer stepped in the middle of an update. Use what accelerator.prepare returned.")
+        body.stepped = True
+        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        self.news.rates.setdefault(self.number, {})[self.gradients.state.optimizers.index(optimizer)] = rates
 
-    def backward_aside(self, tally: Tally, loss: Tensor, weight: float, total: float, options: dict[str, Any]) -> None:
-        visible = self.take_gradients(copy=self.closing)
-        sums = self.add_to(tally, loss, weight, options)
-        for parameter, earlier, gradient in zip(self.parameters, visible, sums or [None] * len(visible)):
-            if gradient is not None and total != 1:
-                gradient /= total
-            parameter.grad = earlier if gradient is None else gradient if earlier is None else earlier + gradient
+    def count(self) -> None:
+        if not self.is_complete:
+            self.position.updates = self.number
+            self.position.readings = 0
 
-    def add_to(self, tally: Tally, loss: Tensor, weight: float, options: dict[str, Any]) -> Gradients | None:
-        """Returns the update's gradients, in its closing pass."""
-        if self.compiled and not tally.gradients and self.accelerator.device.type == "cuda":
-            # Left to the backward pass, gradients would lie in a CUDA graph's memory, which the next pass reuses.
-            tally.gradients = [torch.zeros_like(each) if each.requires_grad else None for each in self.parameters]
-        for parameter in reversed(self.parameters[: len(tally.gradients)]):
-            parameter.grad = tally.gradients.pop()
-        self.differentiate(loss, weight, options)
-        tally.gradients = self.take_gradients()
-        return tally.gradients if self.closing else None
+    def end_micro_batch(self) -> None:
+        body = self.body
+        assert body
+        overflowed = self.update_loss_scale()
+        if body.stepped and not body.backwards:
+            raise UserError("an optimizer stepped without accelerator.backward(loss), which weighs the micro-batches.")
+        if body.micro_batch.first:
+            self.backwards_in_batch = body.backwards
+        if body.closes_update and 0 < body.backwards < len(self.gradients.tallies):
+            raise uneven_backwards()
+        watch.latest_oddity = "" if body.backwards else f"skipped its backward pass in step {self.number}"
+        self.gradients.end_micro_batch()
+        if body.closes_update:
+            self.close(body, overflowed)
+        self.body = None
 
-    def take_gradients(self, copy: bool = False) -> Gradients:
-        """A copy outlives the next reduction, which overwrites gradients that lie in DDP's buckets."""
-        gradients = [each.grad.clone() if copy and each.grad is not None else each.grad for each in self.parameters]
-        for parameter in self.parameters:
-            parameter.grad = None
-        return gradients
-
-    def differentiate(self, loss: Tensor | None, weight: float, options: dict[str, Any]) -> None:
-        """With no loss, it only keeps this process in step with the others."""
-        self.sends_statistics = self.shares_statistics
-        for replica in self.replicas:
-            replica.expect_backward(self.closing)
-            if loss is None:
-                replica.give_zeros([each for each in replica.parameters if each.requires_grad], arm=True)
-        if loss is not None:
-            self.run_backward(loss, weight * self.processes, options)  # DDP divides by the processes
-        if self.closing:
-            for replica in self.replicas:
-                replica.complete()
-            self.reduce_outside_ddp()
-        if self.statistics and self.shares_statistics:
-            total = next((each.statistics for each in self.replicas if each.statistics is not None), None)
-            if (unsent := self.take_statistics()) is not None:  # no bucket took them along
-                dist.all_reduce(total := unsent)
-            if total is not None:
-                self.statistics.apply(total)
-        else:
-            self.forget_stand_in()  # now, since the loop's body may go on to copy the statistics
-
-    def run_backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
-        with contextlib.ExitStack() as hooks:
-            if not weight:  # its loss may be 0 / 0, and NaN times zero is NaN
-                for parameter in (each for each in self.parameters if each.requires_grad):
-                    hooks.enter_context(parameter.register_hook(lambda g: g if g is None else torch.zeros_like(g)))
-            loss, scaler = loss if weight == 1 else loss * weight, self.accelerator.scaler
-            (scaler.scale(loss) if scaler else loss).backward(**options)
-
-    def reduce_outside_ddp(self) -> None:
-        """Parameters that were frozen when DDP was made, or that belong to no prepared model."""
-        if trained := [each for each in self.outside_ddp if each.requires_grad]:
-            ordered = OrderedSum([*trained], self.processes)
-            ordered.add([each.grad for each in trained], self.processes)
-            for parameter, total in zip(trained, self.in_own_layout(trained, ordered.result())):
-                parameter.grad = total if total is None else total / self.processes
-
-    def in_own_layout(self, parameters: list[nn.Parameter], totals: Gradients) -> Gradients:
-        sparse = sparse_parameters(self.state.models)
-        return [g.to_sparse(1) if g is not None and p in sparse else g for p, g in zip(parameters, totals)]
-
-    def take_statistics(self) -> Tensor | None:
-        """Once for each backward pass, and as late as can be: activation checkpointing runs layers again during it.
-        Returns this process's change once it has made its last pass for the batch."""
-        if not (self.statistics and self.sends_statistics):
-            return None
-        self.sends_statistics = False
-        change = self.statistics.take_change(self.turn.number, self.turn.real)
-        change = change if self.turn.mine.weight else torch.zeros_like(change)
-        change = change if self.unsent is None else self.unsent + change
-        self.unsent = None if self.turn.last else change
-        return change if self.turn.last else None
-
-    def forget_stand_in(self) -> None:
-        if self.statistics and not self.turn.mine.weight and not self.shares_statistics:
-            self.statistics.forget()
-
-    def end_pass(self) -> None:
-        if not self.backwards:
-            self.check_skipped_backward()
-        self.forget_stand_in()
-        if self.closing:
-            self.tallies = []
-
-    def check_skipped_backward(self) -> None:
-        """A batch may be skipped, but only by all processes. The others are waiting in DDP if not."""
-        if self.several_passes:
-            raise UserError("an update has several passes, which only accelerator.backward(loss) adds up rightly.")
-        if len(self.replicas) == 1 and not self.replicas[0].reached:
-            earlier = self.take_gradients(copy=True)
-            self.differentiate(None, 0, {})
-            if any(each is not None and each.to_dense().any() for each in self.take_gradients()):
+    def close(self, body: Body, overflowed: bool) -> None:
+        if overflowed or not self.gradients.state.optimizers:
+            self.count()
+        elif body.backwards and not body.stepped:
+            if not any(each.grad is not None for each in self.gradients.parameters.all):
+                self.news.forget_losses(self.number)  # the script has thrown the update away
+            elif any(each.stepped_early for each in self.optimizers):
                 raise UserError(
-                    f"process {self.accelerator.process_index} skipped its backward pass, but another did not. Decide "
-                    "together, as in `if accelerator.reduce(loss.isnan().float()) > 0`, or mend the sample."
+                    "optimizer.step() was called in an update's earlier micro-batch, but not in its last. Call it in "
+                    "every one, and let gradient_accumulation_steps or micro_batch do the accumulating."
                 )
-            for parameter, gradient in zip(self.parameters, earlier):
-                parameter.grad = gradient
+        for optimizer in self.optimizers:
+            optimizer.stepped_early = False
+
+    def update_loss_scale(self) -> bool:
+        """Returns whether the scaler has skipped a step."""
+        waiting = [each for each in self.optimizers if each.awaits_new_scale]
+        for each in waiting:
+            each.awaits_new_scale = False
+        if waiting:
+            self.gradients.accelerator.scaler.update()
+        return any(each.overflowed for each in waiting)
+
+    def leave_batch_loop(self) -> None:
+        self.update_loss_scale()
+        self.body = None
+        self.gradients.set_reducing(True)
+
+
+def uneven_backwards() -> UserError:
+    return UserError(
+        "accelerator.backward was called more often in one of an update's micro-batches than in another, so that loss "
+        "would see only part of the batch. An optimizer's closure does this, since only the last micro-batch runs it. "
+        "Give each process one micro-batch: leave out micro_batch (--batch-size) and gradient accumulation."
+    )
