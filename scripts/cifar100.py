@@ -2,7 +2,7 @@
 
 accelerate launch scripts/cifar100.py
 accelerate launch scripts/cifar100.py --recipe speedrun
-accelerate launch scripts/cifar100.py --data photos/ --pretrained timm/resnet18.a1_in1k --image-size 224
+accelerate launch scripts/cifar100.py --recipe transfer --data photos/ --image-size 224 --epochs 10
 """
 
 import sys
@@ -45,6 +45,13 @@ RECIPES: options.Recipes = {
         label_smoothing=0.1,
         global_batch_size=128, batch_size=64, epochs=2,
     ),
+    "transfer": dict(
+        TUNED, image_size=[96, 96], val_fraction=0.04,
+        pretrained="timm/convnext_tiny.fb_in22k",
+        optimizer="adamw", lr=3e-4, weight_decay=0.05, schedule="linear", warmup=0.1,
+        label_smoothing=0.1,
+        global_batch_size=128, batch_size=64, epochs=1,
+    ),
     "accurate": dict(
         TUNED,
         model="resnet50", small_stem=True,
@@ -80,14 +87,15 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import set_seed
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from common import Accelerator, pretrained
+from common import Accelerator, pretrained, training
 from common.augment import flip_in_turn, preprocess, start_small
-from common.data import Split, load_images
+from common.data import load_images
 from common.metrics import ClassificationMetrics
-from common.optim import build_optimizer, learning_rate
+from common.optim import build_optimizer, build_scheduler
 from common.small_maps import use_matmul_convolutions
-from common.training import Plan, accelerator_arguments
+from common.tools import as_saved
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
@@ -103,16 +111,34 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def main(args: Namespace) -> None:
-    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
-    set_seed(args.seed)
-    weights, implied = pretrained.read(args, timm=True)
-    vars(args).update(implied)  # the model and the normalisation that go with the weights
-    options.warn_of_idle(args, small_stem=None if args.model in RESNETS else "a ResNet")
-    data = load_images(args, channels=3, synthetic_classes=100)
-    balance = data.train.class_weights(len(data.spec["classes"]), args.class_balance).to(accelerator.device)
+def resnet(name: str, classes: int, small_stem: bool) -> nn.Module:
+    from torchvision.models import get_model  # slow to import
 
-    model = build_model(args, data.spec)
+    model = get_model(name, num_classes=classes)
+    if small_stem:
+        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    return model
+
+
+def criterion(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """One loss for each sample, in training and in evaluation."""
+    return F.cross_entropy(logits, labels, label_smoothing=label_smoothing, reduction="none")
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="max:accuracy"))
+    set_seed(args.seed)
+    weights = pretrained.fetch(args, timm=True)  # also sets the model and the normalisation that go with them
+    options.warn_of_idle(args, small_stem=None if args.model in RESNETS else "a ResNet")
+
+    data = load_images(args, channels=3, synthetic_classes=100)
+    spec = data.spec  # the classes and the image size
+    # Images are augmented on the device, where each one's key fixes its random numbers.
+    train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
+    class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
+
+    model = build_model(args, spec)
     if weights:
         pretrained.load_into(model, weights)
     elif isinstance(model, Speedrun):
@@ -120,45 +146,51 @@ def main(args: Namespace) -> None:
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args)
-    plan = Plan(accelerator, args, data)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+    epochs, schedule_steps = training.run_length(args, train_loader)
+    scheduler = build_scheduler(optimizer, args, schedule_steps)
+    training.describe_run(accelerator, args, schedule_steps, data)
 
-    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
+    model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
+    eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
+    scoring = training.Scoring(eval_loaders, args.score_period)
+
+    for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
-        for images, labels, keys in loader:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
+        for images, labels, keys in train_loader:
             images = preprocess(images, args, keys)
             if args.flip_in_turn:
                 images = flip_in_turn(images, keys, len(data.train))
             if args.start_small:
-                images = start_small(images, accelerator.updates / plan.schedule_steps)
-            losses = F.cross_entropy(model(images), labels, label_smoothing=args.label_smoothing, reduction="none")
-            accelerator.backward((losses * balance[labels]).mean())
+                images = start_small(images, accelerator.updates / schedule_steps)
+            losses = criterion(model(images), labels, args.label_smoothing)
+            accelerator.backward((losses * class_weights[labels]).mean())
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
+        for split, loader in scoring.after_epoch(epoch):
+            accelerator.log(evaluate(accelerator, model, loader, args, spec), split=split)
 
-        for split in plan.splits_to_score(epoch):
-            evaluate(plan, split)
+    for split, loader in scoring.at_end():
+        accelerator.log(evaluate(accelerator, model, loader, args, spec), split=split)
     accelerator.end_training()
 
 
-def evaluate(run: Plan, split: Split) -> None:
-    metrics = ClassificationMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for images, labels, _ in batches:
-            metrics.add(model(preprocess(images, run.args)), labels, images)
+def evaluate(
+    accelerator: Accelerator, model: nn.Module, loader: DataLoader, args: Namespace, spec: dict[str, Any]
+) -> dict[str, Any]:
+    metrics = ClassificationMetrics(spec)
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    with as_saved([model]):  # in evaluation mode and float32, without gradients
+        for images, labels, _ in loader:
+            logits = model(preprocess(images, args))
+            logits, labels, images = accelerator.gather_for_metrics((logits, labels, images))
+            metrics.add(logits, labels, images, losses=criterion(logits.double(), labels))
+    return metrics.result()
 
 
-def resnet(name: str, classes: int, small_stem: bool) -> nn.Module:
-    from torchvision.models import get_model  # slow to import
-
-    model = get_model(name, num_classes=classes)
-    if small_stem:
-        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    return model
+# The other recipes' models.
 
 
 def compact(classes: int) -> nn.Module:
@@ -204,15 +236,19 @@ class Speedrun(nn.Module):
         self.stem = nn.Conv2d(3, 24, 2)
         self.stem.weight.requires_grad = False
         self.body = nn.Sequential(
-            *(unit(24, 64, 3, pool=True), Residual(unit(64, 64, 1), unit(64, 64, 1))),
-            *(unit(64, 256, 3, pool=True), Residual(unit(256, 192, 3), unit(192, 256, 1))),
-            *(unit(256, 768, 2, pool=True), Residual(unit(768, 512, 3), unit(512, 768, 3))),
+            unit(24, 64, 3, pool=True),
+            Residual(unit(64, 64, 1), unit(64, 64, 1)),
+            unit(64, 256, 3, pool=True),
+            Residual(unit(256, 192, 3), unit(192, 256, 1)),
+            unit(256, 768, 2, pool=True),
+            Residual(unit(768, 512, 3), unit(512, 768, 3)),
         )
         self.head = nn.Linear(768, classes, bias=False)
 
     def whiten(self, images: Tensor) -> None:
         """Sets the stem to the principal directions of 2×2 patches, at equal variance, and to their negatives."""
-        variances, directions = torch.linalg.eigh(F.unfold(images, 2).transpose(0, 1).flatten(1).double().cov())
+        patches = F.unfold(images, 2).transpose(0, 1).flatten(1)
+        variances, directions = torch.linalg.eigh(patches.double().cov())
         filters = (directions * (variances + 5e-4).rsqrt()).T.reshape(12, 3, 2, 2)
         self.stem.load_state_dict({"weight": torch.cat([filters, -filters]), "bias": torch.zeros(24)})
 

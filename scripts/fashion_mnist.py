@@ -45,14 +45,15 @@ if __name__ == "__main__":
 
 import torch.nn.functional as F
 from accelerate.utils import set_seed
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from common import Accelerator
+from common import Accelerator, training
 from common.augment import preprocess
-from common.data import Split, load_images
+from common.data import load_images
 from common.metrics import ClassificationMetrics
-from common.optim import build_optimizer, learning_rate
-from common.training import Plan, accelerator_arguments
+from common.optim import build_optimizer, build_scheduler
+from common.tools import as_saved
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
@@ -67,41 +68,57 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     )
 
 
+def criterion(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """One loss for each sample, in training and in evaluation."""
+    return F.cross_entropy(logits, labels, label_smoothing=label_smoothing, reduction="none")
+
+
 def main(args: Namespace) -> None:
     options.warn_of_idle(args)
-    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
+    accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="max:accuracy"))
     set_seed(args.seed)
+
     data = load_images(args, channels=1, synthetic_classes=10)
-    balance = data.train.class_weights(len(data.spec["classes"]), args.class_balance).to(accelerator.device)
+    spec = data.spec  # the classes and the image size
+    train_loader, eval_loaders = training.loaders(accelerator, args, data, transform=preprocess)
+    class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
 
-    model = build_model(args, data.spec)
+    model = build_model(args, spec)
     optimizer = build_optimizer(model, args)
-    plan = Plan(accelerator, args, data)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+    epochs, schedule_steps = training.run_length(args, train_loader)
+    scheduler = build_scheduler(optimizer, args, schedule_steps)
+    training.describe_run(accelerator, args, schedule_steps, data)
 
-    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
+    model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
+    eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
+    scoring = training.Scoring(eval_loaders, args.score_period)
+
+    for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
-        for images, labels, keys in loader:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
-            logits = model(preprocess(images, args, keys))
-            losses = F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing, reduction="none")
-            accelerator.backward((losses * balance[labels]).mean())
+        for images, labels in train_loader:
+            losses = criterion(model(images), labels, args.label_smoothing)
+            accelerator.backward((losses * class_weights[labels]).mean())
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
+        for split, loader in scoring.after_epoch(epoch):
+            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
 
-        for split in plan.splits_to_score(epoch):
-            evaluate(plan, split)
+    for split, loader in scoring.at_end():
+        accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
     accelerator.end_training()
 
 
-def evaluate(run: Plan, split: Split) -> None:
-    metrics = ClassificationMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for images, labels, _ in batches:
-            metrics.add(model(preprocess(images, run.args)), labels, images)
+def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spec: dict[str, Any]) -> dict[str, Any]:
+    metrics = ClassificationMetrics(spec)
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    with as_saved([model]):  # in evaluation mode and float32, without gradients
+        for images, labels in loader:
+            logits, labels, images = accelerator.gather_for_metrics((model(images), labels, images))
+            metrics.add(logits, labels, images, losses=criterion(logits.double(), labels))
+    return metrics.result()
 
 
 if __name__ == "__main__":

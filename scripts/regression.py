@@ -4,6 +4,7 @@ accelerate launch scripts/regression.py
 accelerate launch scripts/regression.py --recipe table --data houses.csv --target price --drop id
 """
 
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -48,12 +49,13 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import set_seed
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from common import Accelerator
-from common.data import Split, load_table
+from common import Accelerator, training
+from common.data import load_table
 from common.metrics import RegressionMetrics
-from common.optim import build_optimizer, learning_rate
-from common.training import Plan, accelerator_arguments
+from common.optim import build_optimizer, build_scheduler
+from common.tools import as_saved
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
@@ -64,55 +66,76 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     return Ensemble(spec["features"], args.hidden)
 
 
+def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """In training and in evaluation. An ensemble gives several predictions for each row."""
+    return F.mse_loss(predictions, targets[:, None].expand_as(predictions), reduction=reduction)
+
+
 def main(args: Namespace) -> None:
     options.warn_of_idle(args, hidden="a hidden layer" if args.model == "linear" else None)
-    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
+    accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="min:rmse"))
     set_seed(args.seed)
+
     data = load_table(args)
+    spec = data.spec  # the columns, and how they and the target are scaled
+    train_loader, eval_loaders = training.loaders(accelerator, args, data)
     if args.recipe != "table" and data.source != "synthetic":
         accelerator.print("--recipe table is likely to score better on a table of your own.")
     if args.recipe == "table" and "epochs" not in args.given:
-        args.epochs = epochs_for(len(data.train), data.spec["features"], args.epochs)
+        args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
 
-    model = build_model(args, data.spec)
+    model = build_model(args, spec)
     ensemble = model if isinstance(model, Ensemble) else None
     if ensemble:
         ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
     optimizer = build_optimizer(model, args)
-    plan = Plan(accelerator, args, data)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+    epochs, schedule_steps = training.run_length(args, train_loader)
+    scheduler = build_scheduler(optimizer, args, schedule_steps)
+    training.describe_run(accelerator, args, schedule_steps, data)
 
-    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
+    model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
+    eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
+    scoring = training.Scoring(eval_loaders, args.score_period)
+
+    for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
-        for features, targets, _ in loader:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
-            answers = model(features)  # an ensemble gives several
-            loss = F.mse_loss(answers, targets[:, None].expand_as(answers))
+        for features, targets in train_loader:
+            loss = criterion(model(features), targets)
             if ensemble:
                 loss = loss + ensemble.penalty() / len(data.train)
             accelerator.backward(loss)
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
+        for split, loader in scoring.after_epoch(epoch):
+            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
 
-        for split in plan.splits_to_score(epoch):
-            evaluate(plan, split)
+    for split, loader in scoring.at_end():
+        accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
     accelerator.end_training()
 
 
-def evaluate(run: Plan, split: Split) -> None:
-    metrics = RegressionMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for features, targets, _ in batches:
-            metrics.add(model(features).squeeze(1), targets)
+def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spec: dict[str, Any]) -> dict[str, Any]:
+    metrics = RegressionMetrics(spec)
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    with as_saved([model]):  # in evaluation mode and float32, without gradients
+        for features, targets in loader:
+            predictions, targets = accelerator.gather_for_metrics((model(features), targets))
+            losses = criterion(predictions.double(), targets.double(), reduction="none")
+            metrics.add(predictions.squeeze(1), targets, losses.squeeze(1))
+    return metrics.result()
+
+
+# The table recipe.
 
 
 def epochs_for(rows: int, features: int, usual: int) -> int:
     """Enough for 80 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
-    steps = -(-rows // 256)
-    return max(1, 80 // steps, min(usual, 4000 * 40 // max(40, features) // steps))
+    steps_per_epoch = math.ceil(rows / 256)
+    most_steps = 4000 * 40 // max(40, features)
+    return max(1, 80 // steps_per_epoch, min(usual, most_steps // steps_per_epoch))
 
 
 class Ensemble(nn.Module):
@@ -120,7 +143,9 @@ class Ensemble(nn.Module):
 
     def __init__(self, features: int, hidden: int, members: int = 8, pieces: int = 48, width: int = 4) -> None:
         super().__init__()
-        self.starts, self.slopes, self.centres = (nn.Buffer(torch.zeros(features, pieces)) for _ in range(3))
+        self.starts = nn.Buffer(torch.zeros(features, pieces))
+        self.slopes = nn.Buffer(torch.zeros(features, pieces))
+        self.centres = nn.Buffer(torch.zeros(features, pieces))
         self.curves = nn.Parameter(torch.zeros(features, pieces, width))
         self.lines = nn.Parameter(torch.randn(features, width))
         # These two are flat, which spares them weight decay.
@@ -151,7 +176,8 @@ class Ensemble(nn.Module):
         """Each member's answer in training, and otherwise their mean."""
         tamed = rows * (1 + (rows / 3) ** 2).rsqrt()  # no outlier lies beyond 3
         embedded = 0.6 * torch.einsum("nfp,fpw->nfw", self.pieces(rows), self.curves) + tamed[..., None] * self.lines
-        hidden = (10 * self.gates[:, None] * embedded).flatten(1)[:, None] * self.views.view(len(self.heads), -1)
+        gated = (10 * self.gates[:, None] * embedded).flatten(1)
+        hidden = gated[:, None] * self.views.view(len(self.heads), -1)  # one view for each member
         for index, layer in enumerate(self.layers):
             hidden = F.relu(layer(hidden) + self.biases[index])
         answers = (hidden * self.heads).sum(2) + self.offsets

@@ -41,15 +41,16 @@ if __name__ == "__main__":
 
 import contextlib
 import importlib
+import math
 
 import torch
-from accelerate.utils import gather_object
+import torch.nn.functional as F
 
-from common import Accelerator, tools
+from common import Accelerator, tools, training
 from common.augment import preprocess
 from common.data import Data, Split, as_the_run_cut, load_for_model
 from common.errors import UserError, warn
-from common.metrics import ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
+from common.metrics import IGNORE, ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
 
 predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
 
@@ -57,27 +58,38 @@ HOW_SAVED = dict.fromkeys(["labels", "images", "masks", "encoding", "decimal"])
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
 
-def labels(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
-    (images, truths, _), names = batch, model.spec["classes"]
-    metrics.add(logits := model.network(preprocess(images, model.args)), truths, images)
+def labels(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+    images, truths, _ = batch
+    logits = model.network(preprocess(images, model.args))
+    logits, truths, images = accelerator.gather_for_metrics((logits, truths, images))
+    metrics.add(logits, truths, images, F.cross_entropy(logits.double(), truths, reduction="none"))
+    names = model.spec["classes"]
     for logs, truth, guess in zip(logits.double().log_softmax(1).cpu(), truths.tolist(), logits.argmax(1).tolist()):
         cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{logs[guess].exp():.6f}"}
         yield (truth == guess, logs[truth].item()), cells | {"loss": f"{abs(logs[truth]):.6f}"}
 
 
-def masks(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+def masks(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
     images, truths, keys = batch
-    metrics.add(logits := model.network(preprocess(images, model.args)), truths, images, split.full_masks(keys))
-    for *sample, key in zip(logits.split(1), truths.split(1), images.split(1), keys.split(1)):
-        alone: Any = SegmentationMetrics(model.spec)
-        alone.add(*sample, split.full_masks(key))
+    logits = model.network(preprocess(images, model.args))
+    losses = F.cross_entropy(logits, truths.long(), ignore_index=IGNORE, reduction="none")
+    per_image = accelerator.gather_for_metrics(metrics.measure(logits, truths, images, split.full_masks(keys), losses))
+    metrics.add_measured(*per_image)
+    for of_image in zip(*(each.split(1) for each in per_image)):
+        alone = SegmentationMetrics(model.spec)
+        alone.add_measured(*of_image)
         scores = {name: f"{alone.scores()[name]:.6f}" for name in ("miou", "pixel_accuracy")}
-        yield (alone.scores()["miou"], scores) if alone.sums["true"].any() else (2, dict.fromkeys(scores, ""))
+        if alone.sums["true"].any():
+            yield alone.scores()["miou"], scores
+        else:  # nothing in it is labelled, so it comes last
+            yield 2, dict.fromkeys(scores, "")
 
 
-def numbers(model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
-    (features, truths, _), target = batch, model.spec["target"]
-    metrics.add(guesses := model.network(features).squeeze(1), truths)
+def numbers(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+    features, truths, _ = batch
+    guesses, truths = accelerator.gather_for_metrics((model.network(features).squeeze(1), truths))
+    metrics.add(guesses, truths)
+    target = model.spec["target"]
     for truth, guess in (torch.stack([truths, guesses], 1).double() * target["std"] + target["mean"]).tolist():
         yield -abs(guess - truth), {"truth": f"{truth:.7g}", "prediction": f"{guess:.7g}"}
 
@@ -148,15 +160,17 @@ def main(args: Namespace) -> None:
     split = choose_split(data, model, args.split)
 
     kind, score = TASKS[model.task]
-    metrics, rows = kind(model.spec), []
-    shard = tools.Shard(accelerator, split, model.args.batch_size, model.card.get("global_batch_size", 32))
+    metrics = kind(model.spec)
+    global_batch = model.card.get("global_batch_size", 32)
+    loader = accelerator.prepare(training.evaluation_loader(accelerator, split, model.args.batch_size, global_batch))
+    scored: list[Row] = []
     with tools.as_saved([model.network]):
-        for batch in shard.batches(model.args.seed):
-            scored = zip(score(model, metrics, split, batch), batch[2].tolist())
-            rows += [(badness, key, cells) for (badness, cells), key in scored]
-    scores, rows = tools.combined_scores(metrics), sorted(gather_object(rows))
-    if not torch.tensor(scores["loss"]).isfinite():
+        for batch in loader:
+            scored += score(accelerator, model, metrics, split, batch)
+    if not math.isfinite(metrics.scores()["loss"]):
         raise UserError(f"the model in {args.run_dir} gives NaN or infinite values. Try --best.")
+    scores = metrics.result()
+    rows = sorted((badness, key, cells) for key, (badness, cells) in enumerate(scored))
     tools.on_main(lambda: write(args.output, model, data, split, metrics, scores, rows))
     accelerator.end_training()
 

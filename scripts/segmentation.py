@@ -60,73 +60,21 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import set_seed
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from common import Accelerator, pretrained
+from common import Accelerator, pretrained, training
 from common.augment import move_masks, preprocess
 from common.data import Split, load_segmentation
 from common.metrics import IGNORE, SegmentationMetrics
-from common.optim import build_optimizer, learning_rate
+from common.optim import build_optimizer, build_scheduler
 from common.small_maps import use_matmul_convolutions
-from common.training import Plan, accelerator_arguments
+from common.tools import as_saved
 
 
-def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
     classes = len(spec["classes"])
     model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model, fine=args.fine)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def main(args: Namespace) -> None:
-    accelerator = Accelerator(**accelerator_arguments(args, all_parameters_used=True))
-    set_seed(args.seed)
-    weights, implied = pretrained.read(args)
-    vars(args).update(implied)  # the model and the normalisation that go with the weights
-    options.warn_of_idle(args, fine="a ResNet" if args.model == "unet" else None)
-    data = load_segmentation(args)
-    balance = None
-    if args.class_balance:
-        balance = class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(accelerator.device)
-    # Summed afterwards, since on GPUs the criterion has no deterministic sum of its own.
-    criterion = nn.CrossEntropyLoss(
-        balance, ignore_index=IGNORE, label_smoothing=args.label_smoothing, reduction="none"
-    )
-
-    model = build_model(args, data.spec)
-    if weights:
-        weights = {name: value for name, value in weights.items() if not (args.fine and name.startswith("layer4"))}
-        pretrained.load_into(model.get_submodule("encoder"), weights)
-    if args.sync_batchnorm:
-        model = pretrained.with_sync_batchnorm(model)
-    optimizer = build_optimizer(model, args)
-    plan = Plan(accelerator, args, data)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
-
-    for epoch in accelerator.epochs(loader, plan.epochs):  # goes on from a checkpoint, if there is one
-        model.train()
-        for images, masks, keys in loader:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(args, accelerator.updates, plan.schedule_steps)
-            pixels = data.train.count_targets(keys.cpu().numpy()) * args.crop**2  # a crop's labelled ones, on average
-            logits, masks = model(preprocess(images, args, keys)), move_masks(masks, args, keys)
-            total = criterion(logits, masks).sum()
-            if args.dice:
-                total = total + args.dice * dice_loss(logits, masks)
-            accelerator.backward(total / pixels, count=pixels)
-            if args.clip_grad:
-                accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        for split in plan.splits_to_score(epoch):
-            evaluate(plan, split)
-    accelerator.end_training()
-
-
-def evaluate(run: Plan, split: Split) -> None:
-    metrics = SegmentationMetrics(run.data.spec)
-    with run.evaluating(split, metrics) as (model, batches):
-        for images, masks, keys in batches:
-            metrics.add(model(preprocess(images, run.args)), masks, images, split.full_masks(keys))
 
 
 class UNet(nn.Module):
@@ -139,7 +87,8 @@ class UNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         skips: list[Tensor] = []
         for block in self.down:
-            skips.append(block(F.max_pool2d(skips[-1], 2, ceil_mode=True) if skips else images))
+            inputs = F.max_pool2d(skips[-1], 2, ceil_mode=True) if skips else images
+            skips.append(block(inputs))
         features = skips.pop()
         for block, skip in zip(reversed(self.up), reversed(skips)):
             features = block(torch.cat([skip, resize_like(features, skip)], dim=1))
@@ -160,6 +109,82 @@ def double_convolution(inputs: int, outputs: int) -> nn.Module:
             nn.ReLU(inplace=True),
         ]
     return nn.Sequential(*layers)
+
+
+def criterion(logits: Tensor, masks: Tensor, weights: Tensor | None = None, label_smoothing: float = 0.0) -> Tensor:
+    """One loss for each pixel, in training and in evaluation. On GPUs torch's own sum would not be deterministic."""
+    return F.cross_entropy(
+        logits, masks.long(), weights, ignore_index=IGNORE, label_smoothing=label_smoothing, reduction="none"
+    )
+
+
+def main(args: Namespace) -> None:
+    accelerator = Accelerator(**training.accelerator_arguments(args, best="max:miou"))
+    set_seed(args.seed)
+    weights = pretrained.fetch(args)  # also sets the model and the normalisation that go with them
+    options.warn_of_idle(args, fine="a ResNet" if args.model == "unet" else None)
+
+    data = load_segmentation(args)
+    spec = data.spec  # the classes and the image size
+    # A sample's key moves its image and its mask alike, and finds the mask at its own size.
+    train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
+    class_weights = None
+    if args.class_balance:
+        class_weights = pixel_class_weights(data.train, len(spec["classes"]), args.class_balance)
+        class_weights = class_weights.to(accelerator.device)
+
+    model = build_model(args, spec)
+    if weights:
+        model.load_pretrained(weights)
+    if args.sync_batchnorm:
+        model = pretrained.with_sync_batchnorm(model)
+    optimizer = build_optimizer(model, args)
+    epochs, schedule_steps = training.run_length(args, train_loader)
+    scheduler = build_scheduler(optimizer, args, schedule_steps)
+    training.describe_run(accelerator, args, schedule_steps, data)
+
+    model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
+    eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
+    scoring = training.Scoring(eval_loaders, args.score_period)
+
+    for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
+        model.train()
+        for images, masks, keys in train_loader:
+            pixels = (masks != IGNORE).sum().double() * args.crop**2  # a crop's labelled ones, on average
+            logits = model(preprocess(images, args, keys))
+            masks = move_masks(masks, args, keys)
+            total = criterion(logits, masks, class_weights, args.label_smoothing).sum()
+            if args.dice:
+                total = total + args.dice * dice_loss(logits, masks)
+            accelerator.backward(total / pixels.float(), count=pixels)
+            if args.clip_grad:
+                accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        for split, loader in scoring.after_epoch(epoch):
+            accelerator.log(evaluate(accelerator, model, loader, args, spec), split=split)
+
+    for split, loader in scoring.at_end():
+        accelerator.log(evaluate(accelerator, model, loader, args, spec), split=split)
+    accelerator.end_training()
+
+
+def evaluate(
+    accelerator: Accelerator, model: nn.Module, loader: DataLoader, args: Namespace, spec: dict[str, Any]
+) -> dict[str, Any]:
+    metrics = SegmentationMetrics(spec)
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    with as_saved([model]):  # in evaluation mode and float32, without gradients
+        for images, masks, keys in loader:
+            logits = model(preprocess(images, args))
+            full_masks = loader.dataset.full_masks(keys)  # type: ignore[attr-defined]
+            per_image = metrics.measure(logits, masks, images, full_masks, criterion(logits, masks))
+            metrics.add_measured(*accelerator.gather_for_metrics(per_image))
+    return metrics.result()
+
+
+# The other recipes' models and losses.
 
 
 def unit(inputs: int, outputs: int, size: int) -> nn.Module:
@@ -183,11 +208,17 @@ class ResNetPyramid(nn.Module):
         self.fine = fine
         if fine:  # corrects the coarse scores, for each of the four pixels under one of the stem's
             self.encoder.layer4 = None
-            self.narrow, self.detail = unit(width, 32, 1), unit(64, 32, 1)
+            self.narrow = unit(width, 32, 1)
+            self.detail = unit(64, 32, 1)
             self.correct = nn.Sequential(unit(32, 32, 3), nn.Conv2d(32, 4 * classes, 1), nn.PixelShuffle(2))
 
+    def load_pretrained(self, weights: pretrained.Weights) -> None:
+        kept = {name: value for name, value in weights.items() if not (self.fine and name.startswith("layer4"))}
+        pretrained.load_into(self.encoder, kept)
+
     def forward(self, images: Tensor) -> Tensor:
-        resnet, levels = self.encoder, []
+        resnet = self.encoder
+        levels = []
         stem = resnet.relu(resnet.bn1(resnet.conv1(images)))
         features = resnet.maxpool(stem)
         for stage, lateral in zip([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4], self.lateral):
@@ -203,7 +234,7 @@ class ResNetPyramid(nn.Module):
         return logits + corrections[:, :, : images.shape[2], : images.shape[3]]
 
 
-def class_weights(split: Split, classes: int, power: float) -> Tensor:
+def pixel_class_weights(split: Split, classes: int, power: float) -> Tensor:
     """From up to 1,000 evenly spaced masks, scaled so that the average pixel weighs 1."""
     pixels = torch.zeros(classes)
     for key in range(0, len(split), 1 + len(split) // 1000):
@@ -215,10 +246,12 @@ def class_weights(split: Split, classes: int, power: float) -> Tensor:
 
 def dice_loss(logits: Tensor, masks: Tensor) -> Tensor:
     """Each image's own, times its labelled pixels, so that it adds up as cross-entropy does."""
-    labelled, labels = (masks != IGNORE).flatten(1).float(), masks.clamp(min=0).flatten(1)
+    labelled = (masks != IGNORE).flatten(1).float()
+    labels = masks.clamp(min=0).flatten(1)
     chances = logits.flatten(2).softmax(1)
     hits = chances.gather(1, labels[:, None])[:, 0] * labelled
-    true, both = (torch.zeros_like(chances[..., 0]).scatter_add(1, labels, each) for each in (labelled, hits))
+    true = torch.zeros_like(chances[..., 0]).scatter_add(1, labels, labelled)
+    both = torch.zeros_like(true).scatter_add(1, labels, hits)
     either = true + (chances @ labelled[..., None])[..., 0]
     misses = (either - 2 * both) / (either + 0.005 * labels.shape[1])  # a class that is absent costs if predicted
     return misses.sum(1) / (true > 0).sum(1).clamp(min=1) @ labelled.sum(1)

@@ -1,5 +1,6 @@
 """What test_process_counts.py launches: many short runs in one process group, since a launch is slow."""
 
+import itertools
 import json
 import os
 import signal
@@ -13,10 +14,10 @@ from helpers import AUGMENTED, parse, refused, rewind, train
 
 from common import Accelerator
 from common.augment import preprocess
-from common.data import Data, Split, load_images
+from common.data import Split, load_images
 from common.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
-from common.optim import learning_rate
-from common.training import Plan, accelerator_arguments
+from common.optim import build_scheduler
+from common.training import accelerator_arguments, evaluation_loader, loaders, run_length
 
 SAVED = "--data synthetic --checkpoint-every-steps 1 --keep-checkpoints 99 --log-every 2 --limit-eval 13"
 # 65 = 2 × 32 + 1: a batch that three processes cannot divide, then one sample for all of them.
@@ -63,48 +64,44 @@ def split_of(name, inputs, targets, **more):
 
 def sharded_metrics(folder):
     """The inputs are the model's outputs, so the expected scores are known."""
-    accelerator, args = start("regression", folder, "--global-batch-size 8")
-    filler = split_of("train", np.zeros((4, 1), np.float32), np.zeros(4, np.float32))
-    plan = Plan(accelerator, args, Data("made", {}, "", filler, []))
-    accelerator.epochs(accelerator.prepare(torch.nn.Linear(1, 1), plan.loader)[1], plan.epochs)
+    accelerator, _ = start("regression", folder, "--global-batch-size 8")
     spec, scores = {"classes": list("abcde"), "target": {"std": 3.0}}, {}
-    Split.cheap_batch, cheap_batch = 1, Split.cheap_batch  # several batches per process
-    for samples in METRIC_SAMPLES:
-        for task, kind in (
-            ("classes", ClassificationMetrics),
-            ("masks", SegmentationMetrics),
-            ("values", RegressionMetrics),
-        ):
-            split, metrics = split_of("test", *metric_case(samples)[task]), kind(spec)
-            with plan.evaluating(split, metrics) as (_, batches):
-                for outputs, targets, keys in batches:
-                    more = {
-                        "classes": [outputs],
-                        "masks": [outputs, task == "masks" and split.full_masks(keys)],
-                        "values": [],
-                    }
-                    metrics.add(outputs, targets, *more[task])
-            scores[f"{task}-{samples}"] = metrics.scores()
-    Split.cheap_batch = cheap_batch
+    kinds = {"classes": ClassificationMetrics, "masks": SegmentationMetrics, "values": RegressionMetrics}
+    for samples, task in itertools.product(METRIC_SAMPLES, kinds):
+        split, metrics = split_of("test", *metric_case(samples)[task]), kinds[task](spec)
+        with mock.patch.object(Split, "cheap_batch", 1):  # several batches per process
+            loader = accelerator.prepare(evaluation_loader(accelerator, split, None, 8))
+        for outputs, targets, keys in loader:
+            if task == "masks":
+                per_image = metrics.measure(outputs, targets, outputs, split.full_masks(keys), outputs[:, 0])
+                metrics.add_measured(*accelerator.gather_for_metrics(per_image))
+            else:
+                outputs, targets = accelerator.gather_for_metrics((outputs, targets))
+                metrics.add(outputs, targets, *[outputs] * (task == "classes"))
+        scores[f"{task}-{samples}"] = metrics.result()
     return scores
 
 
 def observed_batches(folder):
-    """Each sample that is fed: its step, rate, key, and a checksum of its augmented pixels."""
+    """Each sample that is fed: its step, learning rate, key, and a checksum of its augmented pixels."""
     accelerator, args = start("fashion_mnist", folder, ANY_SIZE["fashion_mnist"] + " --batch-size 5")
-    plan = Plan(accelerator, args, load_images(args, 1, 10))
+    loader, _ = loaders(accelerator, args, load_images(args, 1, 10), preprocess, with_keys=True)
+    epochs, schedule_steps = run_length(args, loader)
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), args.lr)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, plan.loader)
+    scheduler = build_scheduler(optimizer, args, schedule_steps)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     seen = []
-    for _ in accelerator.epochs(loader, plan.epochs):
+    for _ in accelerator.epochs(loader, epochs):
         for images, _, keys in loader:
-            checksums = (preprocess(images, args, keys).flatten(1).double() * torch.arange(784)).sum(1)
-            rate = learning_rate(args, accelerator.updates, plan.schedule_steps)
+            checksums = (images.flatten(1).double() * torch.arange(784)).sum(1)
+            rate = optimizer.param_groups[0]["lr"]
             samples = zip(*(each.tolist() for each in accelerator.gather_for_metrics((keys, checksums))))
             seen += [[accelerator.updates, rate, *sample] for sample in samples if accelerator.is_main_process]
             accelerator.backward(model(torch.ones(1)).sum())
             optimizer.step()
+            scheduler.step()
+    accelerator.end_training()
     return seen
 
 
@@ -113,7 +110,7 @@ def collectives_outside_ddp(folder):
         [],
         {
             name: getattr(torch.distributed, name)
-            for name in ("all_reduce", "broadcast", "all_gather_object", "broadcast_object_list")
+            for name in ("all_reduce", "broadcast", "all_gather", "all_gather_object", "broadcast_object_list")
         },
     )
     for name, original in originals.items():
@@ -129,7 +126,7 @@ def stop_during_evaluation(folder):
 
     def create_and_signal(self, spec):
         create(self, spec)
-        if state.is_last_process and (folder / "checkpoints/step-00000006").exists():
+        if state.is_last_process and (folder / "checkpoints/step-00000005").exists():
             os.kill(os.getpid(), signal.SIGUSR1)
 
     with mock.patch.object(RegressionMetrics, "__init__", create_and_signal), pytest.raises(SystemExit) as stop:
