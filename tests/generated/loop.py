@@ -1,0 +1,351 @@
+"""python loop.py SEED [FAULT]: a training loop whose ordinary features are drawn from the seed, sound or with a fault.
+
+The same code runs under `common.Accelerator` and under `Plain`, which is PyTorch on one process.
+"""
+
+import dataclasses
+import math
+import random
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, AdamW, lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+# Each fault, with the features under which it changes the result.
+FAULTS = {
+    "counter": {},
+    "schedule_times_processes": {"scheduler": "update"},
+    "unsaved_scheduler": {"scheduler": "closing"},
+    "unsaved_ema": {"ema": True},
+    "ema_in_each_micro_batch": {"ema": True, "micro_batch": 2, "bitwise": False},
+    "no_count": {"loss": "tokens", "bitwise": False},
+    "sum_as_mean": {"loss": "sum", "bitwise": False},
+    "ungathered_score": {"bitwise": False, "micro_batch": None},
+    "unsaved_history": {},
+    "mixing_collate": {"bitwise": False, "micro_batch": None},
+    "needs_last_epoch": {},
+}
+
+
+@dataclasses.dataclass
+class Features:
+    samples: int
+    batch: int
+    drop_last: bool
+    order: str
+    accumulation: int
+    micro_batch: int | None
+    bitwise: bool
+    loss: str
+    clipping: str | None
+    zeroing: str
+    optimizers: str
+    scheduler: str | None
+    ema: bool
+    freezing: bool
+    peek: str | None
+    evaluate_every: int | None
+    training_accuracy: bool
+    ending: str
+    save_every: int | None
+    fault: str | None = None
+
+    @classmethod
+    def drawn(cls, seed, fault=None):
+        pick = random.Random(seed).choice
+        features = cls(
+            samples=pick(range(33, 50)),
+            batch=pick([4, 5, 7, 8]),
+            drop_last=pick([False, False, True]),
+            order=pick(["stored", "by epoch", "generator"]),
+            accumulation=pick([1, 1, 2, 3]),
+            micro_batch=pick([None, None, 2, 3]),
+            bitwise=pick([False, False, True]),
+            loss=pick(["mean", "sum", "tokens"]),
+            clipping=pick([None, "norm", "value", "torch"]),
+            zeroing=pick(["after", "before", "model", "zeros after", "zeros before"]),
+            optimizers=pick(["sgd", "adamw", "two", "slow"]),
+            scheduler=pick([None, "update", "opening", "closing", "plateau"]),
+            ema=pick([False, True]),
+            freezing=pick([False, False, True]),
+            peek=pick([None, None, "before", "opening", "body"]),
+            evaluate_every=pick([None, 3, 4]),
+            training_accuracy=pick([False, True]),
+            ending=pick(["epochs", "epochs", "max_updates", "break batches", "break epochs", "break both"]),
+            save_every=pick([None, 1, 2, 5]),
+            fault=fault,
+        )
+        features = dataclasses.replace(features, **FAULTS.get(fault, {}))
+        features.bitwise &= features.micro_batch is not None
+        if features.order == "generator" and (features.peek or features.ending == "break batches"):
+            features.order = "by epoch"  # we draw an order to its end, and plain PyTorch only as far as it is read
+        return features
+
+    def arguments(self):
+        names = "micro_batch", "bitwise", "save_every"
+        return {name: getattr(self, name) for name in names} | {"gradient_accumulation_steps": self.accumulation}
+
+
+class Plain:
+    """PyTorch on one process. An update's batches make one loss, and the loop steps only if `sync_gradients`."""
+
+    num_processes = 1
+    device = torch.device("cpu")
+    clip_grad_norm_ = staticmethod(nn.utils.clip_grad_norm_)
+    clip_grad_value_ = staticmethod(nn.utils.clip_grad_value_)
+
+    def __init__(self, accumulation):
+        self.accumulation = accumulation
+        self.updates = 0
+        self.sync_gradients = True
+        self.losses = []
+        self.logged = []
+        self.max_updates = None
+
+    def prepare(self, *objects):
+        return objects
+
+    def epochs(self, loader, epochs, max_updates=None, weights=None):
+        self.max_updates = max_updates
+        for epoch in range(epochs):
+            if self.updates != max_updates:
+                getattr(loader.sampler, "set_epoch", int)(epoch)
+                yield epoch
+
+    def batches(self, loader):
+        for done, batch in enumerate(loader, 1):
+            self.sync_gradients = done % self.accumulation == 0 or done == len(loader)
+            yield batch
+            if self.updates == self.max_updates:
+                return
+
+    def backward(self, loss, count=None, reduction=None):
+        self.losses.append((loss, count))
+        if self.sync_gradients:
+            if count is None:
+                total = sum(loss for loss, _ in self.losses) / self.accumulation
+            else:
+                total = sum(loss * count for loss, count in self.losses) / sum(count for _, count in self.losses)
+            total.backward()
+            self.losses = []
+
+    def gather_for_metrics(self, values):
+        return values
+
+    def log(self, values, split="scores"):
+        if (row := {"step": self.updates, "split": split} | values) not in self.logged:
+            self.logged.append(row)
+
+    def register_for_checkpointing(self, *objects):
+        pass
+
+    def end_training(self):
+        pass
+
+
+class ByEpoch:
+    def __init__(self, samples):
+        self.samples = samples
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.samples
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(self.samples), self.samples))
+
+
+def tokens(samples, seed):
+    """Each sample has one to three targets."""
+    inputs = torch.randn(samples, 3, 4, generator=torch.Generator().manual_seed(seed))
+    targets = (inputs[..., 0] + inputs[..., 1] * inputs[..., 2] > 0).long()
+    targets[torch.arange(3) > (torch.arange(samples) * 5 % 3)[:, None]] = -100
+    return TensorDataset(inputs, targets)
+
+
+def mixing(rows):
+    inputs, targets = default_collate(rows)
+    return 0.7 * inputs + 0.3 * inputs.flip(0), targets
+
+
+def make_loader(features):
+    order = {
+        "stored": {},
+        "by epoch": {"sampler": ByEpoch(features.samples)},
+        "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    }[features.order]
+    collate = mixing if features.fault == "mixing_collate" else None
+    samples = tokens(features.samples, 0)
+    return DataLoader(samples, features.batch, drop_last=features.drop_last, collate_fn=collate, **order)
+
+
+def make_optimizers(features, net):
+    rate = 0.03 if features.loss == "sum" else 0.2
+    if features.optimizers == "sgd":
+        return [SGD(net.parameters(), rate, momentum=0.8)]
+    if features.optimizers == "adamw":
+        return [AdamW(net.parameters(), 0.03, eps=1e-3, weight_decay=0.2)]
+    return [SGD(net[2].parameters(), rate), SGD(net[0].parameters(), rate / 2, momentum=0.5, weight_decay=0.05)]
+
+
+def make_scheduler(features, optimizer, processes):
+    if features.scheduler == "plateau":
+        return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.3)
+    if features.scheduler == "update":
+        return lr_scheduler.StepLR(
+            optimizer, 2 * (processes if features.fault == "schedule_times_processes" else 1), 0.8
+        )
+    return lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.7**epoch if features.scheduler else 1)
+
+
+def backward(features, accelerator, logits, targets, factor):
+    if features.loss == "tokens":
+        count = (targets >= 0).sum()
+        loss = factor * F.cross_entropy(logits.transpose(1, 2), targets)
+        accelerator.backward(loss, count=None if features.fault == "no_count" else count)
+    else:
+        loss = factor * F.cross_entropy(logits[:, 0], targets[:, 0], reduction=features.loss)
+        accelerator.backward(loss, reduction="mean" if features.fault == "sum_as_mean" else features.loss)
+    return loss
+
+
+def clip(features, accelerator, parameters):
+    if features.clipping == "norm":
+        accelerator.clip_grad_norm_(parameters, 0.3)
+    elif features.clipping == "value":
+        accelerator.clip_grad_value_(parameters, 0.1)
+    elif features.clipping == "torch":
+        nn.utils.clip_grad_norm_(parameters, 0.3)
+
+
+def zero_gradients(features, model, optimizers):
+    if features.zeroing == "model" and features.optimizers != "slow":
+        return model.zero_grad()
+    for optimizer in optimizers[: 1 if features.optimizers == "slow" else 2]:
+        optimizer.zero_grad(set_to_none="zeros" not in features.zeroing)
+
+
+@torch.no_grad()
+def evaluate(features, accelerator, model, loader):
+    model.eval()
+    losses = []
+    for inputs, targets in loader:
+        each = F.cross_entropy(model(inputs)[:, 0], targets[:, 0], reduction="none")
+        losses.append(each if features.fault == "ungathered_score" else accelerator.gather_for_metrics(each))
+    model.train()
+    return torch.cat(losses).mean().item()
+
+
+def train(features, accelerator, may_die=lambda: None):
+    """Returns all that the script holds in the end."""
+    plain, fault = isinstance(accelerator, Plain), features.fault
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    optimizers = make_optimizers(features, net)
+    scheduler = make_scheduler(features, optimizers[0], accelerator.num_processes)
+    model, loader, validation, *optimizers = accelerator.prepare(
+        net, make_loader(features), DataLoader(tokens(13, 1), 6), *optimizers
+    )
+    if features.scheduler == "update":
+        scheduler, _ = accelerator.prepare(scheduler, None)
+    elif fault != "unsaved_scheduler":
+        accelerator.register_for_checkpointing(scheduler)
+    ema = {name: each.detach().clone() for name, each in net.named_parameters()}
+    held = {"best": math.inf, "right": 0, "seen": 0, "history": []}
+    history = [] if fault == "unsaved_history" else held["history"]
+    accelerator.register_for_checkpointing(held, *[ema] * (fault != "unsaved_ema"))
+    per_epoch = math.ceil(len(loader) / features.accumulation)
+    budget = 2 * per_epoch + (per_epoch + 1) // 2
+    counter = 0
+    if features.peek == "before":
+        next(iter(loader))
+    accelerator.log({"loss": evaluate(features, accelerator, model, validation)}, split="validation")
+
+    for epoch in accelerator.epochs(loader, 4, max_updates=budget if features.ending == "max_updates" else None):
+        may_die()
+        if features.peek == "opening":
+            next(iter(loader))
+        if features.scheduler == "opening" and epoch:
+            scheduler.step()
+        if features.freezing:
+            net[0].requires_grad_(epoch != 1)
+        held["right"] = held["seen"] = 0
+        for inputs, targets in accelerator.batches(loader) if plain else loader:
+            # Our accelerator takes these calls in every micro-batch, and plain PyTorch only in an update's last.
+            acts = accelerator.sync_gradients or not plain
+            if acts and "before" in features.zeroing:
+                zero_gradients(features, model, optimizers)
+            logits = model(inputs)
+            loss = backward(features, accelerator, logits, targets, 1 + counter / 8)
+            may_die()
+            if features.training_accuracy:
+                with torch.no_grad():
+                    right = accelerator.gather_for_metrics(logits[:, 0].argmax(1) == targets[:, 0])
+                held["right"] += right.sum().item()
+                held["seen"] += len(right)
+            if acts:
+                clip(features, accelerator, net.parameters())
+                optimizers[0].step()
+                accelerator_has_stepped(accelerator)
+                if features.optimizers == "two":
+                    optimizers[1].step()
+                if features.scheduler == "update":
+                    scheduler.step()
+                if "before" not in features.zeroing:
+                    zero_gradients(features, model, optimizers)
+            if features.ema and (accelerator.sync_gradients or fault == "ema_in_each_micro_batch"):
+                for name, each in net.named_parameters():
+                    ema[name].lerp_(each.detach(), 0.1)
+            if not accelerator.sync_gradients:
+                continue
+            counter += fault == "counter"
+            if features.optimizers == "slow" and accelerator.updates % 3 == 0:
+                optimizers[1].step()
+                optimizers[1].zero_grad()
+            if features.peek == "body" and accelerator.updates % 4 == 1:
+                next(iter(loader))
+            if features.evaluate_every and accelerator.updates % features.evaluate_every == 0:
+                accelerator.log({"within": evaluate(features, accelerator, model, validation)})
+            may_die()
+            if features.ending == "break batches" and accelerator.updates % 5 == 0:
+                break
+            if features.ending == "break both" and accelerator.updates == budget:
+                break
+        if features.ending == "break both" and accelerator.updates == budget:
+            break
+
+        assert loss.isfinite(), "the closing code finds what the body has set"
+        score = evaluate(features, accelerator, model, validation)
+        if features.scheduler in ("closing", "plateau"):
+            scheduler.step(*[score] * (features.scheduler == "plateau"))
+        held["best"] = min(held["best"], score)
+        history.append(score)
+        accelerator.log({"loss": score, "accuracy": held["right"] / max(1, held["seen"])}, split="validation")
+        may_die()
+        if features.ending == "break epochs" and epoch == 2:
+            break
+    may_die()
+    if fault == "needs_last_epoch":
+        print(epoch)
+    accelerator.log({"best": held["best"], "mean": sum(history) / max(1, len(history))})
+    accelerator.end_training()
+    rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
+    return {"weights": net.state_dict(), "ema": ema, "held": held, "rates": rates, "updates": accelerator.updates}
+
+
+def accelerator_has_stepped(accelerator):
+    if isinstance(accelerator, Plain):
+        accelerator.updates += 1
+
+
+if __name__ == "__main__":
+    from common import Accelerator
+
+    drawn = Features.drawn(int(sys.argv[1]), *sys.argv[2:])
+    train(drawn, Accelerator(**drawn.arguments()))
