@@ -14,19 +14,26 @@ from common._matmul import matmul
 _Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
-    optimizer: Any = _named_optimizer(model, args)
+def build_optimizer(
+    model: nn.Module, args: Namespace, lr_scales: dict[str, float] | None = None
+) -> torch.optim.Optimizer:
+    """`lr_scales` gives the model's named parts a share of --lr, as in {"encoder": 0.1}."""
+    by_scale: dict[float, list[nn.Parameter]] = {1: []}
+    for name, parameter in model.named_parameters():
+        by_scale.setdefault((lr_scales or {}).get(name.split(".")[0], 1), []).append(parameter)
+    groups: list[dict[str, Any]] = []
+    for scale, parameters in by_scale.items():
+        rate = {} if scale == 1 else {"lr": scale * args.lr}
+        weights = [each for each in parameters if each.ndim > 1]
+        biases_and_scales = [each for each in parameters if each.ndim <= 1]
+        groups.append({"params": weights, "weight_decay": args.weight_decay} | rate)
+        groups.append({"params": biases_and_scales, "weight_decay": 0.0} | rate)
+    optimizer: Any = _named_optimizer(groups, args)
     optimizer.follows_flags = True  # so results.json may give them as its options
     return optimizer
 
 
-def _named_optimizer(model: nn.Module, args: Namespace) -> torch.optim.Optimizer:
-    weights = [p for p in model.parameters() if p.ndim > 1]
-    biases_and_scales = [p for p in model.parameters() if p.ndim <= 1]
-    groups: list[dict[str, Any]] = [
-        {"params": weights, "weight_decay": args.weight_decay},
-        {"params": biases_and_scales, "weight_decay": 0.0},
-    ]
+def _named_optimizer(groups: list[dict[str, Any]], args: Namespace) -> torch.optim.Optimizer:
     if args.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, args.lr, args.momentum, nesterov=args.momentum > 0, fused=True)
         # Left to skip an fp16 overflow itself, it would keep the uninitialised momentum of a skipped first step.
@@ -46,7 +53,8 @@ def _step_in_memory_order(optimizer: torch.optim.Optimizer) -> None:
 
     So during a step such kernels, their gradients and their moments are seen in the order in which they lie.
     """
-    kernels = [each for each in optimizer.param_groups[0]["params"] if each.ndim == 4 and not each.is_contiguous()]
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    kernels = [each for each in parameters if each.ndim == 4 and not each.is_contiguous()]
 
     def permute(*order: int) -> None:
         for kernel in kernels:
@@ -120,7 +128,8 @@ class Muon(torch.optim.AdamW):
 class _RenormalisingMuon(torch.optim.SGD):
     """Muon as in Keller Jordan's airbench: filters are held at length 1 on average, and SGD trains the rest."""
 
-    KERNEL_RATE, KERNEL_MOMENTUM = 0.13, 0.6  # the first is a share of the group's rate
+    KERNEL_RATE = 0.13  # a share of the group's learning rate
+    KERNEL_MOMENTUM = 0.6
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from common._backbone import Backbone
 from common._core.processes.group import on_main
 from common.data.hub import reason, within_patience
 from common.errors import UserError
@@ -33,7 +34,7 @@ def read(args: Namespace, timm: bool = False) -> tuple[Weights | None, dict[str,
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
     # A name counts for more than the weights' shapes, which many of timm's models share with a ResNet.
     named = named or (args.model if "model" in args.given else None)
-    if timm and named and named not in (*RESNETS.values(), "compact", "speedrun"):
+    if timm and named and named not in (*RESNETS.values(), "compact", "speedrun", "unet"):
         found = named
     if found is None:
         advice = " If it is another of timm's models, name it with --model." * timm
@@ -61,8 +62,6 @@ def with_sync_batchnorm(model: nn.Module) -> nn.Module:
 
 def timm_model(name: str, classes: int, size: list[int]) -> nn.Module:
     timm = _import_timm(name)
-    if not timm.is_model(name):
-        raise UserError(f"--model {name} is none of this script's (see --help), and is not in timm.list_models().")
     fixed_size = timm.get_pretrained_cfg(name.split(".")[0])
     details = {"img_size": tuple(size[::-1])} if fixed_size and fixed_size.fixed_input_size else {}
     model = timm.create_model(name.split(".")[0], num_classes=classes, **details)
@@ -74,6 +73,11 @@ def timm_model(name: str, classes: int, size: list[int]) -> nn.Module:
     return model.train()
 
 
+def timm_backbone(name: str) -> Backbone:
+    """It gives feature maps of images of any size, and has their `channels` and `strides`, and `load_pretrained`."""
+    return Backbone(_import_timm(name), name)
+
+
 def _import_timm(model: str) -> ModuleType:
     try:
         import timm
@@ -81,6 +85,8 @@ def _import_timm(model: str) -> ModuleType:
         raise UserError(
             f"the model {model} is none of this script's (see --help). For timm's: pip install timm"
         ) from None
+    if not timm.is_model(model):
+        raise UserError(f"--model {model} is none of this script's (see --help), and is not in timm.list_models().")
     return timm
 
 

@@ -1,12 +1,13 @@
 """Label every pixel: generated shapes, or your images and masks.
 
 accelerate launch scripts/segmentation.py
-accelerate launch scripts/segmentation.py --recipe accurate --data camvid/ --ignore-index 11
+accelerate launch scripts/segmentation.py --recipe transfer --data camvid/ --ignore-index 11
 """
 
 import sys
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from common import options
@@ -31,8 +32,15 @@ RECIPES: options.Recipes = {
         dice=1.0, flip=True, zoom=0.4, crop=0.4, jitter=0.3,
         global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5,
     ),
+    "transfer": dict(
+        pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, backbone_lr_scale=0.008,
+        optimizer="adamw", lr=2e-3, weight_decay=0.05, schedule="linear", warmup=0.1,
+        class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.5, jitter=0.3,
+        global_batch_size=8, batch_size=4, epochs=22, score_period=8,
+    ),
 }
 # fmt: on
+RESNETS = ["resnet18", "resnet34", "resnet50"]
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
@@ -40,15 +48,17 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.clipping_flag()
     parser.image_flags()
     parser.mask_flags()
-    parser.resnet_flags(["unet", "resnet18", "resnet34", "resnet50"])
+    parser.resnet_flags(["unet", *RESNETS])
+    add = partial(parser.flag, topic="model")
+    add("--model", "unet", f"unet, {', '.join(RESNETS)}, or any of timm's; follows --pretrained", metavar="NAME")
+    add = partial(add, keeps_folders=True)
+    add("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction)
+    add("--backbone-lr-scale", 1.0, "the backbone's learning rate, as a share of --lr", type=options.AMOUNT)
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
     parser.flag(
         "--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, keeps_folders=True
-    )
-    parser.flag(
-        "--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction, keeps_folders=True
     )
     return parser.resolve(argv)
 
@@ -73,7 +83,13 @@ from common.tools import as_saved
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
     classes = len(spec["classes"])
-    model = UNet(classes) if args.model == "unet" else ResNetPyramid(classes, args.model, fine=args.fine)
+    model: nn.Module
+    if args.model == "unet":
+        model = UNet(classes)
+    elif args.model in RESNETS:
+        model = ResNetPyramid(classes, args.model, fine=args.fine)
+    else:
+        model = BackboneNet(classes, args.model)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -121,8 +137,12 @@ def criterion(logits: Tensor, masks: Tensor, weights: Tensor | None = None, labe
 def main(args: Namespace) -> None:
     accelerator = Accelerator(**training.accelerator_arguments(args, best="max:miou"))
     set_seed(args.seed)
-    weights = pretrained.fetch(args)  # also sets the model and the normalisation that go with them
-    options.warn_of_idle(args, fine="a ResNet" if args.model == "unet" else None)
+    weights = pretrained.fetch(args, timm=True)  # also sets the model and the normalisation that go with them
+    options.warn_of_idle(
+        args,
+        fine=None if args.model in RESNETS else "a ResNet",
+        backbone_lr_scale="a backbone" if args.model == "unet" else None,
+    )
 
     data = load_segmentation(args)
     spec = data.spec  # the classes and the image size
@@ -138,7 +158,7 @@ def main(args: Namespace) -> None:
         model.load_pretrained(weights)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
-    optimizer = build_optimizer(model, args)
+    optimizer = build_optimizer(model, args, lr_scales={"encoder": args.backbone_lr_scale})
     epochs, schedule_steps = training.run_length(args, train_loader)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
     training.describe_run(accelerator, args, schedule_steps, data)
@@ -185,6 +205,37 @@ def evaluate(
 
 
 # The other recipes' models and losses.
+
+
+class BackboneNet(nn.Module):
+    """The feature maps of any of timm's models, summed at a quarter of the image's size and refined by its pixels."""
+
+    def __init__(self, classes: int, name: str, width: int = 48) -> None:
+        super().__init__()
+        self.encoder = pretrained.timm_backbone(name)
+        self.lateral = nn.ModuleList()
+        for channels, stride in zip(self.encoder.channels, self.encoder.strides):
+            zoom = min(4, max(1, round(stride / 4)))  # a coarse map's channels also say where in its cell a thing is
+            spread = nn.Conv2d(channels, width * zoom**2, 1)
+            self.lateral.append(nn.Sequential(nn.GroupNorm(1, channels), spread, nn.PixelShuffle(zoom)))
+        self.stem = double_convolution(3, 16)
+        self.coarse = double_convolution(width + 16, width)
+        self.narrow = nn.Conv2d(width, 16, 1)
+        self.fine = double_convolution(32, 24)
+        self.head = nn.Conv2d(24, classes, 1)
+        self.coarse_head = nn.Conv2d(width, classes, 1)
+
+    def load_pretrained(self, weights: pretrained.Weights) -> None:
+        self.encoder.load_pretrained(weights)
+
+    def forward(self, images: Tensor) -> Tensor:
+        half = self.stem(F.avg_pool2d(images, 2, ceil_mode=True))
+        quarter = F.max_pool2d(half, 2, ceil_mode=True)
+        levels = [resize_like(lateral(each), quarter) for lateral, each in zip(self.lateral, self.encoder(images))]
+        coarse = self.coarse(torch.cat([sum(levels[1:], levels[0]), quarter], dim=1))
+        fine = self.fine(torch.cat([resize_like(self.narrow(coarse), half), half], dim=1))
+        logits = self.head(fine) + resize_like(self.coarse_head(coarse), half)
+        return resize_like(logits.contiguous(), images)
 
 
 def unit(inputs: int, outputs: int, size: int) -> nn.Module:
