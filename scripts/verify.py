@@ -1,28 +1,27 @@
-"""Check that the guarantees hold for a script. Give it the flags of a short run.
+"""Check that the guarantees hold for a script. Give it the flags of a short run of two epochs or more.
 
 python scripts/verify.py scripts/template.py --epochs 2
 
-It runs the script on the CPU, in temporary folders: on one process, on three, and on three with a kill midway.
+It runs the script several times, on the CPU and in temporary folders, and compares the outcomes: on one process and on
+three, killed and unbroken, and once more when finished.
 """
 
 import argparse
-import json
+import gc
 import os
-import re
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 PROCESSES = 3  # so that most batches divide unevenly
-TOLERANCES = {1: 1e-3, 2: 3e-2, 3: 3e-2}  # of a gradient, by update: training amplifies rounding
-OWN_GENERATOR = "a data set with a generator of its own. Draw from torch, numpy.random or random, which the run seeds."
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    patience = "seconds without a step or a line of output, after which a trial counts as hung (default: 90)"
+    parser.add_argument("--patience", type=float, default=90, metavar="SECONDS", help=patience)
     parser.add_argument("script", type=Path)
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own")
     return parser.parse_args(argv)
@@ -30,147 +29,173 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
 
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
-import torch
-from safetensors.torch import load_file
+# The trials are forked from this process, so they need not import these again.
+import accelerate  # noqa: F401
+import matplotlib.figure  # noqa: F401
+import torch._dynamo  # noqa: F401
 
+from common._verify import files, findings
+from common._verify.findings import Finding
+from common._verify.lockstep import Lockstep
+from common._verify.tracing import Orders, Place, Trace
+from common._verify.trials import Script, Trial, run_together
 from common.errors import UserError
 
 
-class Trial:
-    """One finished run of the script."""
+class Trials:
+    """Launches the script, each time in a folder under `scratch`."""
 
-    def __init__(self, args: argparse.Namespace, folder: Path, processes: int, kill_step: int = 0) -> None:
-        if kill_step:
-            launch(args, folder, processes, kill_step)
-        status, self.output = launch(args, folder, processes, 0)
-        if status or not (folder / "trace.pt").exists():
-            ending = self.output.split('Traceback (most recent call last):\n  File "<frozen runpy>"')[0][-3000:]
-            problem = "failed" if status else "did not reach end_training of a common.Accelerator"
-            raise UserError(
-                f"on {processes} of {PROCESSES} processes, {args.script} {problem}:\n{ending or self.output[:6000]}"
+    def __init__(self, script: Script, scratch: Path) -> None:
+        self.script = script
+        self.scratch = scratch
+        self.opened: set[str] = set()
+
+    def run(self, doing: str, folder: str, processes: int, orders: Orders | None = None) -> Trial:
+        trial = Trial(self.script, self.scratch / folder, processes, orders or Orders())
+        self.launch(doing, trial)
+        return trial
+
+    def in_lockstep(self, doing: str, folder: str, without_noise: bool = False) -> tuple[Trial, Trial]:
+        steps = self.scratch / folder
+        steps.mkdir()
+        one, several = (
+            Trial(
+                self.script,
+                steps / str(size),
+                size,
+                Orders(False, Lockstep(steps, size == 1, PROCESSES), without_noise),
             )
-        self.trace = torch.load(folder / "trace.pt", weights_only=True)
-        self.results = json.loads((folder / "results.json").read_text())
-        self.rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-        self.steps = [row for row in self.rows if "split" not in row]
-        self.weights = load_file(folder / "model.safetensors")
-        if self.results["world_size"] != processes:
-            raise UserError(f"{args.script} ran on {self.results['world_size']} processes, not on {processes}.")
-
-
-def launch(args: argparse.Namespace, folder: Path, processes: int, kill_step: int) -> tuple[int, str]:
-    launcher = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {processes}".split()
-    trial = ["-m", "common._trial", str(folder), str(kill_step), str(args.script), *args.flags]
-    command = [sys.executable, *launcher * (processes > 1), *trial]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    return done.returncode, done.stdout
-
-
-def size_faults(one: Trial, several: Trial) -> Iterator[str]:
-    """What differs, then the likely causes."""
-    if (sizes := [each.results["global_batch_size"] for each in (one, several)])[0] != sizes[1]:
-        yield f"the global batch is {sizes[0]} on one process, and {sizes[1]} on {PROCESSES}."
-        yield "a batch size that follows the number of processes. Fix it, as with --global-batch-size."
-    elif tensor := first_other_gradient(one, several) or first_other_bytes(one, several, only_if_bitwise=True):
-        yield tensor
-        yield from likely_causes(one, several)
-    elif [row.get("lr") for row in one.steps[:3]] != [row.get("lr") for row in several.steps[:3]]:
-        yield "the learning rates differ."
-        yield "a rate or a schedule that follows the number of processes. A batch is a global one, so it need not."
-    elif warned := re.search(
-        r"Warning: ((logged values differ|the buffer|a single number|a batch had).*)", several.output
-    ):
-        yield warned[1]
-
-
-def first_other_gradient(one: Trial, several: Trial) -> str | None:
-    looseness = 1 if one.results["mixed_precision"] == "no" else 30
-    for update, ours in one.trace["gradients"].items():
-        theirs, whole = several.trace["gradients"].get(update, {}), norm(*ours.values())
-        for name, gradient in ours.items():
-            gap = norm(gradient - theirs.get(name, 0))
-            if not gap <= looseness * TOLERANCES[update] * (norm(gradient) + 0.1 * whole):
-                return f"in update {update}, the gradient of {name} differs by {gap / (norm(gradient) or 1):.0%}."
-    losses = one.steps[0]["loss"], several.steps[0]["loss"]
-    if abs(losses[0] - losses[1]) > looseness * TOLERANCES[1] * abs(losses[0]):
-        return f"the first loss is {losses[0]:.4g} on one process, and {losses[1]:.4g} on {PROCESSES}."
-    return None
-
-
-def likely_causes(one: Trial, several: Trial) -> Iterator[str]:
-    causes, remedy = [], "Pass bitwise=True with a micro_batch (--bitwise in the shipped scripts)."
-    ratio = one.steps[0]["loss"] / (several.steps[0]["loss"] or 1e-30)
-    summed = 0.9 * PROCESSES < ratio < 1.1 * PROCESSES
-    if one.trace["own_generator"]:
-        causes.append(OWN_GENERATOR)
-    if summed:
-        causes.append('a summed loss given as a mean. Call accelerator.backward(loss, reduction="sum").')
-    if one.trace["draws"] and not one.results["shape"]["bitwise"]:
-        causes.append(f"dropout or other random draws in the step, which follow the forward passes. {remedy}")
-    elif one.trace["draws"]:
-        causes.append(
-            "random draws that only some passes or processes make, as in an evaluation before the forward pass. "
-            "Move them after optimizer.step(), or evaluate on a prepared loader."
+            for size in (1, PROCESSES)
         )
-    if one.trace["batchnorm"] and not one.results["shape"]["bitwise"]:
-        causes.append(f"BatchNorm, which normalises each forward pass by itself. {remedy}")
-    yield from causes
-    if not causes:
-        yield f"a loss that compares samples, as a contrastive one does: each pass sees only its own. {remedy}"
-        yield "a mean over tokens or pixels without count=, or a collate_fn whose padding or draws reach the loss."
+        self.launch(doing, one, several)
+        return one, several
+
+    def launch(self, doing: str, *trials: Trial) -> None:
+        print(f"… {doing}", file=sys.stderr, flush=True)
+        run_together(*trials)
+        for trial in trials:
+            for trace in trial.traces:
+                self.opened |= trace.written
+            if not (trial.failure or trial.orders.only_find_run_dir):
+                trial.failure = incomplete(trial)
 
 
-def first_other_bytes(first: Trial, second: Trial, only_if_bitwise: bool = False) -> str | None:
-    if only_if_bitwise and not first.results["shape"]["bitwise"]:
-        return None
-    differing = (name for name, tensor in first.weights.items() if not tensor.equal(second.weights[name]))
-    return next((f"the final {name} has other bytes." for name in differing), None)
+def incomplete(trial: Trial) -> str:
+    runs = trial.trace.runs
+    if not runs or any(run["steps"] is None for run in runs):
+        return f"did not reach epochs() and end_training() of a common.Accelerator:\n{trial.output(0)}"
+    if runs[0]["processes"] != trial.processes:
+        return f"ran on {runs[0]['processes']} processes, not on {trial.processes}"
+    return ""
 
 
-def resume_faults(whole: Trial, resumed: Trial) -> Iterator[str]:
-    rows = zip(whole.rows, resumed.rows)
-    # Times differ in any two runs.
-    other = (n for a, b in rows for n in a if a[n] != b.get(n) and not re.search("time|sec|speed|per_s|elapsed", n))
-    if difference := first_other_bytes(whole, resumed) or next((f"the logged {name} differs." for name in other), None):
-        yield difference
-        if whole.trace["own_generator"]:
-            yield OWN_GENERATOR
-        else:
-            yield (
-                "state in a plain variable, such as a counter, `enumerate` or a running sum, which starts afresh on a "
-                "resume. Count with accelerator.updates, and hand other state to register_for_checkpointing."
-            )
+def check_sizes(trials: Trials) -> tuple[list[Finding], int]:
+    """Also returns the most processes that the script can run on."""
+    one, several = trials.in_lockstep(f"running on 1 and {PROCESSES} processes, in lockstep", "sizes")
+    if one.failure and not (several.failure and one.failure.startswith("hung")):
+        raise UserError(f"on one process, {trials.script.file} {one.failure}")
+    if several.failure:
+        causes = ["code that only some processes run, or that needs a whole batch, as mixing samples in pairs does."]
+        return [Finding(f"on {PROCESSES} processes, it {several.failure}", causes)], 1
+    found = list(findings.between_sizes(one.trace, several.traces))
+    noisy = one.trace.signs & {"draws", "batchnorm"} and not one.trace.runs[-1]["bitwise"]
+    if noisy and (of_noise := [each for each in found if "the gradient of" in each.text]):
+        # Those explain it, but might hide more.
+        one, several = trials.in_lockstep("again, without dropout and batch statistics", "quiet", without_noise=True)
+        if not (one.failure or several.failure):
+            one.trace.signs.discard("batchnorm")
+            more = findings.between_sizes(one.trace, several.traces)
+            found = of_noise + [Finding(f"without dropout and BatchNorm, {text}", causes) for text, causes in more]
+    return found, PROCESSES
 
 
-def norm(*tensors: Any) -> float:
-    return sum(tensor.double().square().sum().item() for tensor in tensors) ** 0.5
+def places_to_kill(whole: Trace) -> tuple[Place | None, Place | None]:
+    """Midway through the last epoch that has several steps, and at the end of the epoch before the last."""
+    by_epoch: dict[int, list[Place]] = {}
+    for place, epoch in whole.epochs.items():
+        if place.run == len(whole.runs) - 1:
+            by_epoch.setdefault(epoch, []).append(place)
+    epochs = list(by_epoch.values())
+    within = next((steps[(len(steps) - 1) // 2] for steps in reversed(epochs) if len(steps) > 1), None)
+    return within, epochs[-2][-1] if len(epochs) > 1 else None
 
 
-def report(guarantee: str, faults: list[str]) -> bool:
-    print(f"{'FAILS' if faults else 'holds'}  {guarantee}" + "".join(f": {each}" for each in faults[:1]), flush=True)
-    for cause in faults[1:]:
-        print(f"       Likely cause: {cause}", flush=True)
-    return not faults
+def check_kill(trials: Trials, whole: Trial, place: Place, where: str) -> list[Finding]:
+    where = f"at step {place.step}, {where}"
+    killed = trials.run(f"killing it {where}", where, whole.processes, Orders(kill_at=place))
+    if not killed.failure.startswith("ended with status -9"):
+        return [Finding(f"it could not be killed {where}. It {killed.failure or 'never got there'}", [])]
+    resumed = trials.run("resuming", where, whole.processes)
+    if resumed.failure:
+        return [Finding(f"killed {where}, the next launch {resumed.failure}", [findings.UNSAVED])]
+    if len(resumed.trace.runs) <= place.run or resumed.trace.runs[place.run]["resumed from"] != place.step:
+        causes = ["a config or a run_dir that differs each time, as by the time of day."]
+        return [Finding(f"killed {where}, the next launch did not resume there", causes)]
+    found = findings.after_kill(whole.traces, resumed.traces, place)
+    return [Finding(f"killed {where}: {text}", causes) for text, causes in found]
+
+
+def check_rerun(trials: Trials, whole: Trial) -> list[Finding]:
+    again = trials.run("running the finished run again", whole.folder.name, whole.processes)
+    if again.failure:
+        return [Finding(f"it {again.failure}", [findings.AFTER_LOOP])]
+    return list(findings.after_rerun(whole.trace, again.trace))
+
+
+def report(guarantee: str, found: list[Finding], unchecked: str = "") -> bool:
+    if found:
+        print(f"FAILS  {guarantee}")
+    else:
+        print(f"UNCHECKED  {guarantee}: {unchecked}" if unchecked else f"holds  {guarantee}")
+    explained = set()
+    for text, causes in found:
+        print(f"       {text[0].upper()}{text[1:]}")
+        for cause in causes:
+            if cause not in explained:
+                print(f"         Likely cause: {cause}")
+        explained.update(causes)
+    sys.stdout.flush()
+    return not (found or unchecked)
+
+
+def check_all(trials: Trials) -> bool:
+    scout = trials.run("looking for its run's folder", "scout", 1, Orders(only_find_run_dir=True))
+    if scout.failure or not scout.trace.run_dir:
+        raise UserError(f"{trials.script.file} {scout.failure or 'makes no common.Accelerator.'}")
+    trials.script.run_dir = scout.trace.run_dir
+
+    found, processes = check_sizes(trials)
+    verdicts = [report(f"the same result on 1 and {PROCESSES} processes", found)]
+
+    whole = trials.run("running unbroken", "whole", processes)
+    if whole.failure:
+        raise UserError(f"{trials.script.file} {whole.failure}")
+    within, between = places_to_kill(whole.trace)
+    found = check_kill(trials, whole, within, "within an epoch") if within else []
+    found += check_kill(trials, whole, between, "at an epoch's end") if between else []
+    unchecked = "" if within and between else "give it flags for two epochs or more, of two steps or more."
+    verdicts.append(report("the same bytes after a kill, within an epoch and at an epoch's end", found, unchecked))
+
+    verdicts.append(report("the same weights when the finished run is run again", check_rerun(trials, whole)))
+    return all(verdicts)
 
 
 def main(args: argparse.Namespace) -> None:
     if not args.script.is_file():
         raise UserError(f"{args.script}: no such file.")
+    gc.freeze()  # or each forked process would copy the imports' memory as it collects
+    started = time.time()
     with tempfile.TemporaryDirectory() as scratch:
-        one, several = Trial(args, Path(scratch, "one"), 1), Trial(args, Path(scratch, "several"), PROCESSES)
-        same = report(f"the same result on 1 and {PROCESSES} processes", list(size_faults(one, several)))
-        if (steps := several.results["steps"]) < 3:
-            raise UserError(f"{steps} updates are too few to kill the run midway. Give it flags for a longer run.")
-        kill_step = steps * 3 // 5
-        resumed = Trial(args, Path(scratch, "killed"), PROCESSES, kill_step)
-        if not (step := resumed.results["resumed_from_step"]) or step == steps:
-            raise UserError(f"the run could not be killed and resumed at step {kill_step}, so that is not verified.")
-        survives = report(
-            f"the same bytes after a kill at step {step} of {steps}", list(resume_faults(several, resumed))
-        )
-    if not (same and survives):
+        trials = Trials(Script(args.script, args.flags, args.patience), Path(scratch))
+        try:
+            passed = check_all(trials)
+        finally:
+            if written := files.written_since(started, trials.opened, args.flags, Path(scratch)):
+                more = f" and {len(written) - 20:,} more" if len(written) > 20 else ""
+                print(f"It wrote these outside its trial folders: {', '.join(written[:20])}{more}")
+    if not passed:
         sys.exit(1)
 
 

@@ -1,0 +1,1 @@
+"""What verify.py is made of. It watches the core through `_core/observer.py`, and replaces none of its methods."""

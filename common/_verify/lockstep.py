@@ -1,0 +1,120 @@
+"""Two trials take each optimizer step together, so that rounding can neither add up nor hide a late difference.
+
+The leader leaves its settings, weights and gradients in a file. The follower compares its own, and then takes the
+leader's. At most two steps lie on the disk, and the follower maps them and holds no copy.
+"""
+
+import math
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 1e-3  # of a tensor's norm
+MIXED_PRECISION_TOLERANCE = 3e-2
+
+
+@dataclass
+class Lockstep:
+    folder: Path
+    leads: bool
+    followers: int
+    steps: int = 0
+    largest_gradient: float = 0.0  # near a minimum the samples' gradients cancel, but their rounding does not
+    findings: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    ratio: float = 1.0  # of the leader's first other gradient to the follower's
+
+    def leave(self) -> None:
+        (self.folder / ("leader left" if self.leads else "follower left")).touch()
+
+    def wait_for(self, condition: Any) -> bool:
+        """False if the other side has ended first."""
+        other_left = self.folder / ("follower left" if self.leads else "leader left")
+        while not condition():
+            if other_left.exists():
+                return bool(condition())
+            time.sleep(0.002)
+        return True
+
+    def file(self, step: int, rank: int) -> Path:
+        return self.folder / f"{step}-{rank}"
+
+    def before_step(self, optimizer: Any, names: dict[Tensor, str], step: int, rank: int, tolerance: float) -> None:
+        self.steps += 1
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if self.leads:
+            return self.lead(optimizer, parameters)
+        file = self.file(self.steps, rank)
+        if not self.wait_for(file.exists):
+            return
+        settings, weights, gradients = torch.load(file, weights_only=True, mmap=True)
+        file.unlink()
+        if [each.shape for each in weights] != [each.shape for each in parameters]:
+            self.findings.setdefault("order", f"in step {step}, another optimizer steps")
+            return
+        self.follow_settings(optimizer, settings, step, tolerance)
+        self.largest_gradient = max(self.largest_gradient, norm(*gradients))
+        for parameter, weight, gradient in zip(parameters, weights, gradients):
+            name = names.get(parameter, "a parameter outside the models")
+            if gap := relative_gap(parameter.data, weight, tolerance, floor=1e-3):
+                self.findings.setdefault("weights", f"before step {step}, {name} differs by {gap}")
+            gap = relative_gap(parameter.grad, gradient, tolerance, floor=0.1 * self.largest_gradient)
+            if gap and "gradient" not in self.findings:
+                self.findings["gradient"] = f"in step {step}, the gradient of {name} differs by {gap}"
+                self.ratio = norm(gradient) / (norm(parameter.grad) or math.inf)
+            parameter.data.copy_(weight)
+            if parameter.grad is None or gradient is None or gradient.is_sparse:
+                parameter.grad = None if gradient is None else gradient.clone()
+            else:
+                parameter.grad.copy_(gradient)
+
+    def lead(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        earlier = [self.file(self.steps - 2, rank) for rank in range(self.followers)]
+        if not self.wait_for(lambda: not any(each.exists() for each in earlier)):
+            return
+        if (self.folder / "follower left").exists():
+            return
+        whole = self.folder / "whole"
+        torch.save(
+            [settings_of(optimizer), [each.data for each in parameters], [each.grad for each in parameters]], whole
+        )
+        for rank in range(self.followers):
+            os.link(whole, self.file(self.steps, rank))
+        whole.unlink()
+
+    def follow_settings(self, optimizer: Any, leaders: list[dict[str, float]], step: int, tolerance: float) -> None:
+        for group, ours, theirs in zip(optimizer.param_groups, settings_of(optimizer), leaders):
+            for key in sorted(ours.keys() & theirs.keys(), key=lambda key: key != "lr"):
+                if not math.isclose(ours[key], theirs[key], rel_tol=tolerance / 100):
+                    name = "the learning rate" if key == "lr" else f"the optimizer's {key}"
+                    text = f"in step {step}, {name} is {theirs[key]:.6g} on one process, and {ours[key]:.6g} on several"
+                    self.findings.setdefault("learning rate", text)
+                    group[key] = theirs[key]
+
+
+def settings_of(optimizer: Any) -> list[dict[str, float]]:
+    return [
+        {key: float(value) for key, value in group.items() if isinstance(value, float) or key == "lr" and value}
+        for group in optimizer.param_groups
+    ]
+
+
+def relative_gap(ours: Tensor | None, theirs: Tensor | None, tolerance: float, floor: float) -> str | None:
+    """In words, if it is more than rounding. No gradient counts as zeros."""
+    if ours is None or theirs is None:
+        gap = norm(ours, theirs)
+    else:
+        gap = norm((ours.to_dense() - theirs.to_dense()).nan_to_num(nan=0.0))  # a mask may be infinite on purpose
+    size = norm(theirs)
+    if gap <= tolerance * ((size if math.isfinite(size) else 0) + floor):
+        return None
+    return f"{100 * gap / size:.2g}%".replace("e+02", "00") if 0 < size < math.inf else f"{gap:.2g}"
+
+
+def norm(*tensors: Tensor | None) -> float:
+    norms = [torch.linalg.vector_norm(each.to_dense().float()).item() for each in tensors if each is not None]
+    return math.hypot(*norms)

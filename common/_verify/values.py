@@ -1,0 +1,137 @@
+"""What a script has, gathers or logs, as named numbers and small sketches of tensors, and whether two are alike."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import math
+import numbers
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SKETCH_SIZE = 2048
+DEEPEST = 5
+TIMING_NAME = re.compile(
+    r"(^|[\W_])(times?|timestamp|secs?|seconds|ms|elapsed|duration|eta|speed|throughput|per_s|mem|memory|rss|pid)($|[\W_])"
+)
+
+
+class Sketch(NamedTuple):
+    """Enough of a tensor to tell other bytes, and a difference that is more than rounding."""
+
+    shape: tuple[int, ...]
+    checksum: int
+    sample: np.ndarray
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Sketch":
+        flat = tensor.detach().to_dense().reshape(-1).clone(memory_format=torch.contiguous_format)
+        sample = flat[:: 1 + len(flat) // SKETCH_SIZE]
+        sample = sample.abs() if sample.is_complex() else sample
+        return cls(tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().data), sample.double().numpy().copy())
+
+
+class Timing(float):
+    """What the script has read from a clock, or computed from that. It differs in any two runs."""
+
+
+def stays_a_timing(name: str) -> Callable[..., Any]:
+    def method(self: Timing, *others: Any) -> Any:
+        result = getattr(float, name)(self, *others)
+        return Timing(result) if isinstance(result, float | int) else result
+
+    return method
+
+
+for _operation in "add sub mul truediv floordiv mod pow".split():
+    setattr(Timing, f"__{_operation}__", stays_a_timing(f"__{_operation}__"))
+    setattr(Timing, f"__r{_operation}__", stays_a_timing(f"__r{_operation}__"))
+Timing.__round__ = lambda self, digits=None: (
+    round(float(self)) if digits is None else Timing(round(float(self), digits))
+)  # type: ignore[method-assign, assignment, misc]
+
+
+def mark_clocks(is_own_file: Callable[[str], bool]) -> None:
+    def marked(clock: Callable[[], float]) -> Callable[[], float]:
+        return lambda: Timing(clock()) if is_own_file(sys._getframe(1).f_code.co_filename) else clock()
+
+    for name in "time", "perf_counter", "monotonic", "process_time":
+        setattr(time, name, marked(getattr(time, name)))
+
+
+def named_leaves(name: str, value: Any, is_own_class: Callable[[type], bool], depth: int = 0) -> Iterator[Any]:
+    """The numbers and tensors within a value, each with the path to it. Timings are left out."""
+    if isinstance(value, Timing) or depth > DEEPEST:
+        return
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(np.array(value, dtype=np.float64 if value.dtype.kind == "f" else np.int64))
+    if isinstance(value, Tensor):
+        if not value.is_meta:
+            yield name, value.item() if value.ndim == 0 and not value.is_complex() else value
+    elif isinstance(value, numbers.Real):
+        if not TIMING_NAME.search(name.lower()):
+            yield name, value
+    elif (parts := parts_of(value, is_own_class)) is not None:
+        if isinstance(value, list | collections.deque) and not any(isinstance(each, Timing) for each in value):
+            yield f"len({name})", len(value)
+        for key, part in parts:
+            path = f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]"
+            yield from named_leaves(path, part, is_own_class, depth + 1)
+
+
+def parts_of(value: Any, is_own_class: Callable[[type], bool]) -> list[tuple[Any, Any]] | None:
+    if hasattr(type(value), "state_dict"):
+        with contextlib.suppress(Exception):
+            entries = value.state_dict().items()
+            # One process has no wrapper from DDP.
+            return [(re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)), each) for key, each in entries]
+    if isinstance(value, list | tuple | collections.deque):
+        return list(enumerate(value))[-1000:]
+    if isinstance(value, Mapping):
+        return [(key, value[key]) for key in list(value)[:10_000] if isinstance(key, str | int)]
+    is_record = isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(type(value))
+    is_data_set = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+    if (is_record or is_own_class(type(value))) and not is_data_set and hasattr(value, "__dict__"):
+        return list(vars(value).items())
+    return None
+
+
+def identical(first: Any, second: Any) -> bool:
+    if isinstance(first, Sketch) and isinstance(second, Sketch):
+        return first[:2] == second[:2]
+    return isinstance(first, Sketch) == isinstance(second, Sketch) and (
+        first == second or first != first and second != second
+    )
+
+
+def alike(first: Any, second: Any, tolerance: float) -> bool:
+    """Up to rounding."""
+    if identical(first, second):
+        return True
+    if isinstance(first, Sketch) or isinstance(second, Sketch):
+        same_shape = isinstance(first, Sketch) and isinstance(second, Sketch) and first.shape == second.shape
+        return same_shape and arrays_alike(first.sample, second.sample, tolerance)
+    both_counts = isinstance(first, int) and isinstance(second, int)
+    return not both_counts and math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-3)
+
+
+def arrays_alike(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+    if first.shape != second.shape:
+        return False
+    finite = np.isfinite(first)
+    scale = np.abs(first[finite]).mean() if finite.any() else 0
+    close = np.isclose(first, second, rtol=tolerance, atol=tolerance * (scale + 1e-3), equal_nan=True)
+    return (~close).sum() <= close.size // 1000  # rounding may tip a near tie, as in an argmax
+
+
+def shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
