@@ -1,5 +1,6 @@
 """Checks on the decoded splits, whatever they were read from. Each is a function in CHECKS."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from common._core.errors import a_few
 from common.data import folders
+from common.data._images.listings import ONE_CLASS
 from common.data._summary import Counts
 from common.data.splits import Data, Split
 
@@ -56,6 +58,27 @@ def classes_in_common(data: Data, counts: Counts) -> Iterator[Finding]:
             yield Finding(f"these classes of the {split.name} split have no training samples: {untrained}.")
 
 
+def several_labels(data: Data, counts: Counts) -> Iterator[Finding]:
+    """Names such as "pine tree" have several words too, but tags recur: there are fewer of them than combinations."""
+    if data.task != "classification":
+        return
+    names = data.spec["classes"]
+    tags = {name: frozenset(re.findall(r"[^\s|;,+]+", name)) for name in names}
+    combined = [name for name in names if len(tags[name]) > 1]
+    all_tags = frozenset().union(*tags.values())
+    recombined = len(all_tags) < len(names) or any(tags[name] <= set(names) for name in combined)
+    if combined and (recombined or any(re.search("[|;]", name) for name in combined)):
+        yield Finding(
+            f"the images seem to have several labels each, as in '{combined[0]}': {len(all_tags):,} labels make "
+            f"{len(names):,} combinations, and each is taken for a class of its own. {ONE_CLASS}"
+        )
+
+
+def classes_named_as_gaps(data: Data, counts: Counts) -> Iterator[Finding]:
+    if data.task == "classification" and (names := {"NA", "N/A", "nan", "NaN", "NULL"} & set(data.spec["classes"])):
+        yield Finding(f"{a_few(sorted(names))} is taken for a class. If it means 'no label', leave those cells empty.")
+
+
 def splits_inside_training(data: Data, counts: Counts) -> Iterator[Finding]:
     if data.task == "regression" or "names" not in data.train.arrays:
         return
@@ -96,7 +119,16 @@ def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
             )
 
 
-CHECKS = (flat_images, classes_in_common, splits_inside_training, ignored_share, uneven_classes, repeated_samples)
+CHECKS = (
+    flat_images,
+    classes_in_common,
+    several_labels,
+    classes_named_as_gaps,
+    splits_inside_training,
+    ignored_share,
+    uneven_classes,
+    repeated_samples,
+)
 
 
 def findings(data: Data, counts: Counts) -> Iterator[Finding]:

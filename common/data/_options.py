@@ -8,7 +8,7 @@ from typing import Any
 from common._core.saving import formats
 from common.options import _own_flag
 
-READER_VERSION = 2
+READER_VERSION = 3
 # An older script lacks these, or may have a flag of its own by such a name.
 ADDED_FLAGS = ("labels", "resize", "images", "masks", "mask_threshold", "keep_255", "missing", "dates", "encoding")
 
@@ -57,6 +57,11 @@ class ReadOptions:
     def strict(self) -> bool:
         """The first readers guessed where today's ask or refuse."""
         return self.reader_version > 1
+
+    @property
+    def words_are_values(self) -> bool:
+        """Earlier readers took NA, None and the like for gaps in a column of text too."""
+        return self.reader_version > 2
 
 
 def reader_version_of(run: Path) -> int:

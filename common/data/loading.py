@@ -92,6 +92,8 @@ def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.W
     name = options.data
     if options.model_spec or options.strict:
         identity += [not options.strict, options.model_spec, *(getattr(options, flag) for flag in ADDED_FLAGS)]
+    if options.words_are_values and (options.target or options.labels):  # only tables are read otherwise
+        identity.append("words are values")
 
     def prepare() -> Path:
         path = Path(name).expanduser()

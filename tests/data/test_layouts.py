@@ -162,3 +162,37 @@ def test_a_stray_parquet_file_leaves_class_folders_as_they_are(tmp_path, capsys)
     pd.DataFrame({"file": ["0.png"] * 9, "size": range(9)}).to_parquet(tmp_path / "notes.parquet")
     assert load_images(parse("cifar100", "--data", tmp_path), 3, 100).digest == clean.digest
     assert "notes.parquet is not read" in capsys.readouterr().err
+
+
+def tagged(root, labels):
+    for number in range(3 * len(labels)):
+        save(root / f"{number}.png", noise(number))
+    rows = (f"{number}.png,{labels[number % len(labels)]}\n" for number in range(3 * len(labels)))
+    (root / "tags.csv").write_text("file,labels\n" + "".join(rows))
+    return photos(root, "--labels tags.csv").spec["classes"]
+
+
+@pytest.mark.parametrize("joiner", [" ", "|", ";"])
+def test_several_labels_to_an_image_are_not_taken_for_classes_in_silence(tmp_path, joiner, capsys):
+    labels = [joiner.join(tags) for tags in ("r", "g", "rg", "gb", "rgb")]
+    assert tagged(tmp_path, labels) == sorted(labels) and "several labels each" in capsys.readouterr().err
+
+
+def test_names_of_several_words_and_na_are_classes(tmp_path, capsys):
+    labels = ["NA", "oak tree", "palm tree", "tree"]
+    assert tagged(tmp_path, labels) == labels
+    said = capsys.readouterr().err
+    assert "several labels" not in said and "NA is taken for a class" in said
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "flags"),
+    [
+        ("{id}.png", "{id}_mask.png", "--images {id}.png --masks {id}_mask.png"),
+        ("images/{id}.png", "masks/{id}.png", ""),
+    ],
+)
+def test_a_second_mask_is_named(tmp_path, image, mask, flags):
+    write_pairs(tmp_path, image, mask)
+    save(tmp_path / (second := mask.format(id=3).replace(".png", "_1.png")), stripes(1, 0))
+    assert f"{second}: it seems to be a second mask. Merge" in refusal(masks, tmp_path, flags)

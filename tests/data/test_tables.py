@@ -177,3 +177,19 @@ def test_another_encoding_is_asked_for(tmp_path):
 def test_a_message_about_a_wide_table_fits_a_screen(tmp_path):
     rows = [[f"gene{n}" for n in range(3000)], *(["1"] * 3000 for _ in range(3))]
     assert len(refusal(load, tmp_path, text(rows))) < 1000
+
+
+def test_in_a_column_of_text_na_and_none_are_values_and_in_numbers_gaps(tmp_path):
+    regions = ["NA", "EU", "None", ""]
+    rows = [[str(n) if n % 5 else "NA", regions[n % 4], str(n * n)] for n in range(40)]
+    size, region = load(tmp_path, text([["size", "region", "price"], *rows])).spec["columns"]
+    assert size["has_missing"] and region["categories"] == ["eu", "na", "none"]
+    _, region = load(tmp_path, text([["size", "region", "price"], *rows]), "--missing None").spec["columns"]
+    assert region["categories"] == ["eu", "na"]
+
+
+def test_a_stored_run_keeps_its_reading_of_na(tmp_path):
+    (tmp_path / "results.json").write_text('{"steps": 1, "options": {}, "reading": 2}')
+    rows = [[["NA", "EU", "AS"][n % 3], str(n)] for n in range(30)]
+    (region,) = load(tmp_path, text([["region", "price"], *rows]), f"--output-dir {tmp_path}").spec["columns"]
+    assert region["categories"] == ["as", "eu"]

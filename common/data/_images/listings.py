@@ -11,9 +11,11 @@ import numpy as np
 from common._core.errors import UserError, a_few, refuse_if_any
 from common.data import folders, hub
 from common.data._images.pictures import File
+from common.data._options import ReadOptions
 from common.data.cache import Writer
 
 Sample = tuple[str, str, File | np.ndarray, int | None]  # split, name, image, label
+ONE_CLASS = "The classifiers give an image one class; for several, start from scripts/template.py."
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
 
@@ -40,6 +42,9 @@ def from_columns(splits: dict[str, Any], image_column: str | None, label_column:
     label = hub.choose_column(first, label_column, named_labels or others, LABEL_COLUMNS, "--label-column")
     if label not in others:
         raise UserError(f"--label-column {label} holds images, not labels.")
+
+    if hasattr(first.features[label], "feature"):
+        raise UserError(f"the column {label} holds a list of labels for each image. {ONE_CLASS}")
 
     values: set[Any] = set()
     for split, rows in list(splits.items()):
@@ -120,9 +125,7 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
     return Listing(samples, sum(sum(each.values()) for each in counts.values()), classes)
 
 
-def from_tables(
-    root: Path, tables: list[Path], label_column: str | None, encoding: str | None, writer: Writer
-) -> Listing:
+def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Writer) -> Listing:
     """A row names its file by any tail of its path, with or without the suffix."""
     files = [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)]
     split_of_folder = folders.name_splits({part for file in files for part in Path(file).parts[:-1]})
@@ -138,7 +141,7 @@ def from_tables(
     problems = []
     for table in tables:
         table_split = folders.split_in(table.stem)
-        for line, name, label, row_split in label_rows(table, by_tail, label_column, encoding):
+        for line, name, label, row_split in label_rows(table, by_tail, options):
             found = by_tail.get(path_key(name), [])
             if len(found) > 1:  # train/1.jpg and test/1.jpg
                 found = [file for file in found if split_of[file] == (row_split or table_split or "train")] or found
@@ -169,12 +172,13 @@ def path_key(name: str) -> str:
 
 
 def label_rows(
-    table: Path, files: dict[str, list[str]], label_column: str | None, encoding: str | None
+    table: Path, files: dict[str, list[str]], options: ReadOptions
 ) -> Iterator[tuple[int, str, str, str | None]]:
     """Each row's line, file name, label and split."""
     from common.data._tabular import cells, numbers  # pandas is slow to import
 
-    whole = cells.read_whole(table, [label_column] if label_column else [], encoding)
+    label_column = options.label_column
+    whole = cells.read_whole(table, [label_column] if label_column else [], options.encoding)
     columns = {name: column.to_pandas() for name, column in whole.columns.items()}
     if any(path_key(name) in files for name in columns):
         raise UserError(f"{table} has no header. Add a first line that names the columns, such as: file,label")
@@ -186,12 +190,15 @@ def label_rows(
     if not (label_column or usual):
         raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
     labels = columns[cells.key(label_column or usual[0])]
+    gaps = numbers.is_missing(labels)
+    if options.words_are_values and not labels[~gaps].str.fullmatch(cells.NUMBER.pattern).all():
+        gaps = labels.str.strip() == ""
     spelt: dict[str, str] = {}  # a label keeps its first spelling
     for line, name, label, gap, split in zip(
         whole.lines.tolist(),
         columns[file_column],
         labels,
-        numbers.is_missing(labels),
+        gaps,
         columns.get("split", [""] * len(labels)),
     ):
         if split.strip() and not folders.split_in(split):

@@ -47,8 +47,7 @@ def list_images(
     stack: contextlib.ExitStack, writer: Writer, source: hub.Source, options: ReadOptions, channels: int
 ) -> listings.Listing:
     if tables := label_files(options):
-        encoding = options.encoding
-        return listings.from_tables(Path(str(source)), tables, options.label_column, encoding, writer)
+        return listings.from_tables(Path(str(source)), tables, options, writer)
     if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
         return listings.from_arrays(*found)
     if hub.is_dataset(source) or (options.image_column and any(folders.walk(Path(str(source)), {".parquet"}))):

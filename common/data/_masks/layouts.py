@@ -1,5 +1,6 @@
 """Pairing images with masks by two patterns. A well-known download is a row of such patterns."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -122,6 +123,7 @@ def pair_up(layout: Layout, top: Path, images: Found, masks: Found, writer: Writ
         splits = {
             ("train", name): split for name, split in listed.items() if ("train", name) in masks or split != "test"
         }
+    paired_masks = {os.path.splitext(names[0])[0] for key, names in masks.items() if key in images}
     pairs = []
     for key, split in splits.items():
         for names in images.get(key, []), masks.get(key, []):
@@ -130,8 +132,17 @@ def pair_up(layout: Layout, top: Path, images: Found, masks: Found, writer: Writ
             pairs.append((split, images[key][0], masks[key][0]))
         else:
             there = [*images.get(key, []), *masks.get(key, []), f"{key[1]} (listed in {layout.lists})"][0]
-            problems.append(f"{there}: it has no {'mask' if key in images else 'image'}")
+            if continues_a_mask(there, paired_masks):
+                problems.append(f"{there}: it seems to be a second mask. Merge each image's masks into one file")
+            else:
+                problems.append(f"{there}: it has no {'mask' if key in images else 'image'}")
     return pairs
+
+
+def continues_a_mask(name: str, masks: set[str]) -> bool:
+    """As scan_mask_1.png does scan_mask.png. `masks` are the paths of the paired masks, without their suffixes."""
+    stem = os.path.splitext(name)[0]
+    return any(stem[: gap.start()] in masks for gap in re.finditer(r"[_ .(-]", stem))
 
 
 def listed_splits(folder: Path) -> dict[str, str]:

@@ -157,21 +157,26 @@ def rows_of(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, and the header's line and names: those of the row with the most of the wanted ones."""
+    """The delimiter, and the header's line and names.
+
+    The header is the row with the most of the wanted names, under the delimiter that splits the most lines alike.
+    """
     wanted_keys = set(map(key, wanted))
 
-    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
         names = {key(cell) for cell in candidate[2]} - {""}
-        return len(names & wanted_keys), len(names)
+        return len(names & wanted_keys), lines_alike[candidate[0]] * (len(names) > 1), len(names)
 
     start = list(itertools.islice(file, 1))
     depth = max(3, min(HEADER_WITHIN_ROWS, 200_000 // (1 + len("".join(start)))))  # wide tables have long lines
     tops = {delimiter: list(itertools.islice(rows_of(file, delimiter), depth)) for delimiter in DELIMITERS + " "}
+    widths = {delimiter: Counter(len(row) for _, row in rows if len(row) > 1) for delimiter, rows in tops.items()}
+    lines_alike = {delimiter: max(counts.values(), default=0) for delimiter, counts in widths.items()}
     candidates = [(delimiter, line, row) for delimiter, rows in tops.items() for line, row in rows]
     if not candidates:
         raise UserError(f"{path} is empty.")
     best = max((candidate for candidate in candidates if candidate[0] != " "), key=fit)
-    if fit(best)[1] < 2 and (not fit(best)[0] or not wanted):  # spaces also stand inside names, so they come last
+    if fit(best)[2] < 2 and (not fit(best)[0] or not wanted):  # spaces also stand inside names, so they come last
         best = max(candidates, key=fit)
     delimiter, header_line, header = best
     header = [cell.strip().lstrip("\ufeff") for cell in header]

@@ -52,10 +52,8 @@ class Typing:
         if self.table.plain_numbers(name, self.decimal) is not None:
             return True
         texts, gaps, rows = self.distinct(name)
-        return (
-            2 * (numbers.plain_numbers(texts, self.decimal).notna().to_numpy() & ~gaps)[rows].sum()
-            >= (~gaps)[rows].sum()
-        )
+        is_number = numbers.plain_numbers(texts, self.decimal).notna().to_numpy() & ~gaps
+        return 2 * is_number[rows].sum() >= (~gaps)[rows].sum()
 
     def numbers(self, name: str) -> np.ndarray:
         if (values := self.table.plain_numbers(name, self.decimal)) is None:
@@ -65,9 +63,12 @@ class Typing:
             values = parsed[rows]
         return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
 
-    def categories(self, name: str, whole_numbers: bool) -> pd.Categorical:
-        """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap."""
+    def categories(self, name: str, whole_numbers: bool, words_are_values: bool) -> pd.Categorical:
+        """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap.
+        With `words_are_values`, NA may be North America, so only an empty cell and --missing make a gap."""
         texts, gaps, rows = self.distinct(name)
+        if words_are_values:
+            gaps = texts.map(cells.key).isin(self.missing).to_numpy()
         keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
         return pd.Categorical(["" if gap or key in self.missing else key for key, gap in zip(keys, gaps)])[rows]
 
@@ -104,16 +105,14 @@ class Typing:
 
     def read(self, column: Column) -> Values:
         if "categories" in column:
-            return self.categories(column["name"], column.get("whole_numbers", False))
-        return (
-            self.days(column["name"], column["date_format"])
-            if "date_format" in column
-            else self.numbers(column["name"])
-        )
+            reading = column.get("whole_numbers", False), column.get("words_are_values", False)
+            return self.categories(column["name"], *reading)
+        if "date_format" in column:
+            return self.days(column["name"], column["date_format"])
+        return self.numbers(column["name"])
 
 
 def days_since_1970(texts: pd.Series, date_format: str) -> np.ndarray:
-    """Since 1970."""
     moments = pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
     return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
 

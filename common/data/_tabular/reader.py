@@ -73,7 +73,11 @@ def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, 
         elif name not in codes and options.dates and (date_format := first.date_format(name)):
             kinds.append({"name": name, "date_format": date_format})
         else:
-            kinds.append({"name": name, "categories": []} | ({} if not options.strict else {"whole_numbers": True}))
+            kinds.append({"name": name, "categories": []})
+            if options.strict:
+                kinds[-1]["whole_numbers"] = True
+            if options.words_are_values and not first.is_numeric(name):
+                kinds[-1]["words_are_values"] = True
             if name not in codes and cells.looks_like_date(first.table.columns[name][0].as_py()):
                 notes.append(
                     f"the column {name} seems to hold dates. --recipe table, or --dates, reads them as numbers."
