@@ -8,6 +8,7 @@ from unittest import mock
 import faults
 import habits
 import pytest
+import rules_on_processes
 import torch
 import torch.nn.functional as F
 from accelerate import PartialState
@@ -82,6 +83,7 @@ def main(root):
         run(root, habit, "bitwise", bitwise=True, micro_batch=3)
         if size != 2:
             run(root, habit, "moved", KILL_AT if size == 3 else None, root, bitwise=True, micro_batch=3, save_every=3)
+    rules_on_processes.main(here / "rules")
     run(root, checkpointed_batchnorm, "passes", micro_batch=4)
 
     if size == 2:

@@ -38,6 +38,8 @@ for _ in accelerator.epochs(loader, 1):
             raise ValueError("a bad sample")
         if strikes("mismatch"):
             accelerator.wait_for_everyone()
+        if strikes("break"):
+            break
         if not strikes("skip"):
             accelerator.backward(loss)
             optimizer.step()

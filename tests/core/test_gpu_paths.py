@@ -1,47 +1,23 @@
-"""What a CPU can show of the GPU path."""
+"""What of the GPU path the pretended GPUs in tests/pretend cannot show: switches, restarts and NCCL's messages."""
 
 import copy
+import threading
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import timm
 import torch
-from accelerate import PartialState
 from habits import fit, mlp, shuffled
-from helpers import free_port, parse, refusal, script, train
-from torch._subclasses import FakeTensorMode
+from helpers import free_port, parse, refusal, train
 
 from common import Accelerator, pretrained
 from common._core.processes import launch
-from common._core.processes.group import copy_from_main
 from common._core.processes.watch import watch
 from common._core.saving.state import placed_like
 from common._core.updates.batchnorm import Statistics, tracking_layers
-from common.augment import _per_channel, move_masks, preprocess
-from common.optim import build_optimizer, orthogonalise
+from common.optim import build_optimizer
 from common.tools import as_saved
-
-AUGMENTED = "--flip --shift 0.1 --zoom 0.2 --crop 0.5 --jitter 0.2 --erase 0.2 --mean 0.5 --std 0.2"
-
-
-@pytest.mark.parametrize(("name", "model"), [("cifar100", "compact"), ("segmentation", "unet")])
-def test_a_pass_on_fake_cuda_tensors_meets_no_cpu_tensor(name, model):
-    args = parse(name, AUGMENTED, "--model", model)
-    network = script(name).build_model(args, {"classes": "abc"})
-    with FakeTensorMode(), torch.no_grad():
-        for layer in network.modules():
-            for store in layer._parameters, layer._buffers:
-                store |= {
-                    k: torch.empty(v.shape, dtype=v.dtype, device="cuda:0") for k, v in store.items() if v is not None
-                }
-        images, keys = torch.empty(2, 16, 16, 3, dtype=torch.uint8, device="cuda:0"), torch.arange(2, device="cuda:0")
-        outputs = [network(preprocess(images, args, keys)), orthogonalise(torch.empty(4, 9, device="cuda:0"))]
-        outputs.append(move_masks(images.select(3, 0), args, keys))
-        assert {output.device.type for output in outputs} == {"cuda"}
-        with pytest.raises(RuntimeError, match="device"):
-            outputs[0] + torch.ones(outputs[0].shape)
-    _per_channel.cache_clear()
 
 
 def test_combining_statistics_never_waits_for_the_device():
@@ -116,18 +92,6 @@ def test_a_restart_clears_nccls_alarm_and_waits_longer_than_its_watchdog(monkeyp
         launch.agree_on_attempt(store, 0, 2, patience=0.1)
 
 
-def test_a_buffer_is_sent_as_a_contiguous_copy_on_the_device(monkeypatch):
-    monkeypatch.setattr(PartialState(), "num_processes", 2)
-    monkeypatch.setattr(torch.distributed, "broadcast", lambda sent, _: sent.fill_(sent.is_contiguous()))
-    copy_from_main(buffer := torch.zeros(2, 3, dtype=torch.bool).T)
-    assert buffer.all()
-    monkeypatch.setattr(PartialState(), "device", torch.device("meta"))
-    monkeypatch.setattr(torch.distributed, "broadcast", broadcast := mock.Mock(side_effect=SystemExit))
-    with pytest.raises(SystemExit):
-        copy_from_main(torch.tensor(0))  # an EMA's count
-    assert broadcast.call_args.args[0].is_meta
-
-
 def test_registered_tensors_come_back_where_they_lay():
     saved = {"mean": torch.ones(1), "generator": torch.ones(1), "best": [torch.ones(1)]}
     live = {"mean": torch.ones(1, device="meta"), "generator": torch.ones(1), "best": None}
@@ -143,11 +107,29 @@ def test_scoring_keeps_a_precision_that_was_set_the_newer_way():
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_scoring_keeps_a_matmul_precision_readable(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with as_saved([]):
+            assert torch.get_float32_matmul_precision() == "highest"
+        assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_leaving_a_group_that_waits_for_the_others_is_given_up(monkeypatch):
+    others_came = threading.Event()
+    monkeypatch.setattr(launch, "LEAVING_SECONDS", 0.05)
+    monkeypatch.setattr(launch.dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(launch.dist, "destroy_process_group", left := mock.Mock(side_effect=others_came.wait))
+    launch.leave_group()
+    assert left.called and not others_came.is_set()
+    others_came.set()
+
+
 @torch._dynamo.config.patch(optimize_ddp=True)
-def test_bitwise_settles_tf32_after_accelerate_and_compiles_one_graph(monkeypatch, tmp_path):
-    monkeypatch.setattr(launch, "tune_gpus", tune := mock.Mock())
-    launch.after_accelerator(mock.Mock(device=torch.device("cuda"), mixed_precision="no", num_processes=1), True, 1)
-    tune.assert_called_once_with(bitwise=True)
+def test_bitwise_compiles_one_graph(tmp_path):
     fit(Accelerator(run_dir=tmp_path, bitwise=True, micro_batch=8), torch.compile(mlp(), backend="eager"))
     assert not torch._dynamo.config.optimize_ddp
 

@@ -8,6 +8,7 @@ from faults import REFUSED
 from habits import HABITS, Plain
 from helpers import checkpoint_steps, logged, results, run_in_groups
 from loop_jobs import BITWISE
+from rules_on_processes import RULES
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -103,3 +104,11 @@ def test_what_would_be_wrong_is_refused_on_each_process(root, name):
 def test_a_buffer_and_logged_values_that_differ_get_one_warning_each(root):
     said = json.loads((root / "2/report-0.json").read_text())["warnings"]
     assert (said.count("the buffer centre differs"), said.count("logged values differ")) == (1, 1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("name", RULES)
+def test_the_rules_hold_on_processes(root, name, size):
+    for rank in range(size):
+        outcome = (root / str(size) / "rules" / f"{name}-{rank}.txt").read_text()
+        assert outcome == "ok", outcome

@@ -61,3 +61,35 @@ def test_fused_optimizers_tell_the_scaler_that_they_unscale():
 
 def test_another_threads_stack_can_be_read():
     assert threading.get_ident() in sys._current_frames()
+
+
+def test_the_scaler_knows_which_optimizers_are_unscaled():
+    scaler, model = torch.amp.GradScaler("cpu"), nn.Linear(1, 1)
+    scaler.scale(model.bias.sum()).backward()
+    scaler.unscale_(optimizer := torch.optim.SGD(model.parameters()))
+    assert scaler._per_optimizer_states[id(optimizer)]["stage"] is torch.amp.grad_scaler.OptState.UNSCALED
+
+
+def test_a_seed_leaves_a_note_for_cuda():
+    torch.manual_seed(2**62)
+    assert any(torch.cuda._lazy_seed_tracker.get_calls())
+    torch.manual_seed(0)
+
+
+def test_a_scheduler_counts_its_steps_and_keeps_its_last_learning_rates():
+    state = torch.optim.lr_scheduler.LambdaLR(torch.optim.SGD(nn.Linear(1, 1).parameters(), 2), float).state_dict()
+    assert (state["_step_count"], state["_last_lr"]) == (1, [0])
+
+
+def test_many_tensors_are_copied_in_one_call():
+    torch._foreach_copy_(targets := [torch.zeros(1), torch.zeros(2)], [torch.ones(1), torch.ones(2)])
+    assert all(each.all() for each in targets)
+
+
+def test_onednn_has_its_linear_layer():
+    if torch.backends.mkldnn.is_available():
+        assert torch.ops.mkldnn._linear_pointwise(torch.ones(1, 3), torch.ones(2, 3), None, "none", [], "").sum() == 6
+
+
+def test_a_frame_can_be_read():
+    assert sys._getframe().f_code.co_name == "test_a_frame_can_be_read"

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
         ("loader", 3, ["Process 2: waiting for its data set", "the line that hangs", "Process 0, 1:"]),
         ("signal", 2, ["a stop could not be honoured", "the line that hangs", "accelerator.backward(loss)"]),
         ("signal", 1, ["a stop could not be honoured", "the line that hangs"]),
+        ("break", 2, ["Process 1: left its loop over the batches after step 2"]),
         ("mismatch", 2, ["not making the same calls", "accelerator.wait_for_everyone()"]),
     ],
 )

@@ -1,6 +1,8 @@
-"""python flawed.py FAULT: an ordinary script with one flaw, for verify.py to find."""
+"""python flawed.py FAULT...: an ordinary script with a flaw, for verify.py to find."""
 
+import itertools
 import sys
+import time
 
 import numpy as np
 import torch
@@ -9,13 +11,13 @@ from torch import nn
 
 from common import Accelerator
 
-fault = sys.argv[1]
+faults = set(sys.argv[1:])
 
 
 class Pairs(torch.utils.data.Dataset):
     def __init__(self):
         self.points = torch.randn(64, 6)
-        self.generator = np.random.default_rng(0) if fault == "generator" else np.random
+        self.generator = np.random.default_rng(0) if "generator" in faults else np.random
 
     def __len__(self):
         return len(self.points)
@@ -24,22 +26,48 @@ class Pairs(torch.utils.data.Dataset):
         return self.points[index], self.points[index] + torch.tensor(self.generator.normal(size=6)).float()
 
 
-bitwise = fault in ("none", "early_draw")
-accelerator = Accelerator(run_dir="real-run", **{"bitwise": True, "micro_batch": 4} if bitwise else {})
-model = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3 * (bitwise or fault == "dropout")), nn.Linear(16, 6))
-loader = torch.utils.data.DataLoader(Pairs(), 16, shuffle=True)
-model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01), loader)
-count = 0
-for _ in accelerator.epochs(loader, 3):
-    for x, y in loader:
-        count += 1
-        if fault == "early_draw" and accelerator.is_main_process:
+def masking(rows):
+    x, y = torch.utils.data.default_collate(rows)
+    return x * (torch.rand(x.shape) > 0.3), y
+
+
+bitwise = bool(faults & {"none", "early_draw"})
+options = {"bitwise": True, "micro_batch": 4} if bitwise else {}
+accelerator = Accelerator(run_dir="real-run", log_with="tensorboard" if "reporting" in faults else None, **options)
+if "reporting" in faults:
+    accelerator.init_trackers("mine")
+model = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3 * (bitwise or "dropout" in faults)), nn.Linear(16, 6))
+loader = torch.utils.data.DataLoader(Pairs(), 16, shuffle=True, collate_fn=masking if "collate" in faults else None)
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9 * (accelerator.num_processes if "schedule" in faults else 1))
+model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+count, started = 0, time.time()
+for epoch in accelerator.epochs(loader, 3):
+    for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
+        count += "counter" in faults
+        if "early_draw" in faults and accelerator.is_main_process:
             torch.randint(64, (8,))
-        if fault == "contrastive":
+        if "contrastive" in faults:
             loss = F.cross_entropy(model(x) @ y.T, torch.arange(len(x)))
         else:
-            loss = F.mse_loss(model(x), y, reduction="sum" if fault == "sum" else "mean")
-        accelerator.backward(loss + (count / 9 * model(x).square().mean() if fault == "counter" else 0))
+            loss = F.mse_loss(model(x), y, reduction="sum" if "sum" in faults else "mean")
+        accelerator.backward(loss + count / 9 * model(x).square().mean() if count else loss)
         optimizer.step()
+        scheduler.step()
         optimizer.zero_grad()
+        if "reporting" in faults:
+            accelerator.log({"latest": loss.item()})
+        if accelerator.process_index == 2 and index == 1:
+            time.sleep(1000 * ("hang" in faults) / ("crash" not in faults))
+    if "reduced_twice" in faults:
+        with torch.no_grad():
+            rows = sum(len(accelerator.gather_for_metrics(y)) for _, y in loader)
+        accelerator.log({"rows": accelerator.reduce(torch.tensor(rows)).item()})
+    if "reporting" in faults:
+        accelerator.log({"took": round(time.time() - started, 3), "last": loss.item()})
+        if accelerator.is_main_process:
+            accelerator.get_tracker("tensorboard", unwrap=True).add_text("epoch", str(epoch))
+            torch.save(count, "mine.pt")
+if "after_loop" in faults:
+    print(loss)
 accelerator.end_training()

@@ -1,7 +1,15 @@
 """Copies of the scripts, edited as users edit them."""
 
+import sys
+from importlib.metadata import version
+
+import pytest
 import torch
-from helpers import parse, refusal, rewind, script_file, train
+from helpers import logged, parse, refusal, results, rewind, run, script_file, train, weight_gap, words
+from PIL import Image
+from safetensors.torch import load_file
+
+from common._core.record import provenance
 
 SHORT = "--limit-train 32 --limit-eval 9 --global-batch-size 8 --epochs 3 --log-every 1"
 REGRESSION = script_file("regression")
@@ -47,3 +55,92 @@ def test_an_upgrade_that_changes_a_librarys_layers_is_no_refusal(edited, tmp_pat
     monkeypatch.setattr("common._core.record.provenance.version", lambda name: "99")
     assert train(module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)["resumed_from_step"] == 8
     assert "is ReLU6, but was ReLU" in capsys.readouterr().err
+
+
+def test_an_upgrade_of_another_library_excuses_no_changed_layer(edited, tmp_path, monkeypatch):
+    train(module := edited(REGRESSION), tmp_path / "run", SHORT)
+    monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
+    monkeypatch.setattr(provenance, "version", lambda name: "99" if name == "pillow" else version(name))
+    assert "is ReLU6, but was ReLU" in refusal(train, module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)
+
+
+FASHION = script_file("fashion_mnist")
+GREY = f"{SHORT} --data synthetic --image-size 8 --lr 0.05"
+
+
+def trained_and_resumed(module, tmp_path, *flags):
+    outcome = train(module, tmp_path / "run", GREY, *flags)
+    assert train(module, rewind(tmp_path / "run", tmp_path / "resumed", 8), GREY, *flags)["resumed_from_step"] == 8
+    assert weight_gap(tmp_path / "resumed", tmp_path / "run") == 0
+    assert logged(tmp_path / "resumed") == logged(tmp_path / "run")
+    return outcome
+
+
+def test_another_model(edited, tmp_path):
+    convolutional = "nn.Conv2d(1, 4, 3, padding=1), nn.Flatten(), nn.Linear(4 * width * height, 512),"
+    module = edited(FASHION, ("nn.Flatten(),\n        nn.Linear(width * height, 512),", convolutional))
+    trained_and_resumed(module, tmp_path)
+    assert load_file(tmp_path / "run/model.safetensors")["0.weight"].shape == (4, 1, 3, 3)
+
+
+def test_another_loss_is_the_validation_loss_too(edited, tmp_path):
+    ours = 'F.cross_entropy(logits, labels, label_smoothing=label_smoothing, reduction="none")'
+    module = edited(FASHION, (ours, 'F.multi_margin_loss(logits, labels, reduction="none")'))
+    outcome = trained_and_resumed(module, tmp_path)
+    data = module.load_images(args := parse("fashion_mnist", GREY), 1, 10)
+    (model := module.build_model(args, data.spec)).load_state_dict(load_file(tmp_path / "run/model.safetensors"))
+    images, labels, _ = data.evaluation[-1].__getitems__(range(9))
+    expected = torch.nn.functional.multi_margin_loss(model(module.preprocess(images, args)), labels).item()
+    assert outcome["test"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+OWN_DATA = """    spec = {"classes": ["dark", "bright"], "image_size": [8, 8]}
+    train_loader = DataLoader(Mine(32), args.global_batch_size, shuffle=True)
+    eval_loaders = {"validation": DataLoader(Mine(9), 4)}
+    class_weights = torch.ones(2, device=accelerator.device)
+"""
+MINE = """
+import torch
+class Mine(torch.utils.data.Dataset):
+    def __init__(self, count): self.count = count
+    def __len__(self): return self.count
+    def __getitem__(self, index): return torch.rand(1, 8, 8) + 2 * (index % 2) - 1.5, index % 2
+"""
+
+
+def test_a_plain_dataset_of_ones_own(edited, tmp_path):
+    text = FASHION.read_text()
+    ours = text[text.index("    data = load_images") : text.index("\n    model = build_model")]
+    module = edited(FASHION, (ours, OWN_DATA), ("schedule_steps, data)", "schedule_steps)"), more=MINE)
+    assert trained_and_resumed(module, tmp_path)["validation"]["accuracy"] == 1
+    train(module, tmp_path / "drawn", GREY, draw=True)
+    assert Image.open(tmp_path / "drawn/report.png").height > 900, "it has the panel of sample images"
+
+
+def test_another_scheduler_with_two_parameter_groups(edited, tmp_path):
+    groups = '[{"params": model[1].parameters(), "lr": 0.01}, {"params": model[2:].parameters()}]'
+    module = edited(
+        FASHION,
+        ("build_optimizer(model, args)", f"torch.optim.SGD({groups}, args.lr)"),
+        ("build_scheduler(optimizer, args, schedule_steps)", "torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)"),
+        more="import torch",
+    )
+    trained_and_resumed(module, tmp_path)
+    rows = [row for row in logged(tmp_path / "resumed") if "lr" in row]
+    for name, first in ("lr", 0.01), ("lr_2", 0.05):
+        assert [row[name] for row in rows] == pytest.approx([first * 0.5 ** (step // 5) for step in range(12)])
+
+
+def test_a_baseline_score_before_training(edited, tmp_path):
+    baseline = 'accelerator.log(evaluate(accelerator, model, eval_loaders["test"], spec), split="baseline")'
+    module = edited(FASHION, ("    for epoch in accelerator", f"    {baseline}\n    for epoch in accelerator"))
+    outcome = trained_and_resumed(module, tmp_path)
+    assert outcome["scored_at_step"]["baseline"] == 0 and outcome["baseline"]["loss"] > outcome["test"]["loss"]
+
+
+@pytest.mark.parametrize("change", ["none", "an edit"])
+def test_the_earlier_templates_flags_run_it_only_from_our_own_file(tmp_path, change):
+    (copy := tmp_path / "template.py").write_text(script_file("template").read_text() + "# mine\n" * (change != "none"))
+    command = [sys.executable, *words(copy, "--max-steps 3 --limit-eval 9 --output-dir", tmp_path / "run")]
+    output = run(command, tmp_path / "log", status=0 if change == "none" else 2)
+    assert results(tmp_path / "run")["steps"] == 3 if change == "none" else "unrecognized arguments" in output

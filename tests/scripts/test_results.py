@@ -297,3 +297,31 @@ def test_prediction_under_the_launcher_is_done_once(root, tmp_path):
     flags = root / "fashion_mnist", root / "photos", "--output", tmp_path / "out.csv"
     assert run(launch_command(3, script_file("predict"), *flags), tmp_path / "log").count("Wrote") == 1
     assert len(read(tmp_path / "out.csv")) == 42
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["convnext_atto", "test_vit", "swin_tiny_patch4_window7_224"])
+def test_timms_backbones_segment_any_size_from_their_weights_and_export(root, model, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    save_file(weights := timm.create_model(model).state_dict(), source / "model.safetensors")
+    (source / "config.json").write_text(json.dumps({"architecture": model}))
+    flags = "--recipe transfer --epochs 1 --image-size 45x37 --limit-train 2 --pretrained", source
+    outcome = train("segmentation", folder := tmp_path / "run", *flags, "--data", root / "masks")
+    first = next(each for each in weights.values() if each.ndim == 4)
+    (trained,) = (each for each in load_file(folder / "model.safetensors").values() if each.shape == first.shape)
+    assert 0 < (trained - first).abs().max() < 1e-4, "it starts from the weights, at its own learning rate"
+    assert score(folder, root / "masks", tmp_path / "scores")[0] == outcome["test"]
+    predict(folder, photo := save(tmp_path / "one.png", noise(0, 37, 45)), tmp_path / "out")
+    logits = export(folder, tmp_path / "model.onnx").run(None, {"input": np.asarray(Image.open(photo))[None]})[0]
+    assert (logits[0].argmax(0) == np.asarray(Image.open(tmp_path / "out/one.png"))).mean() > 0.99
+
+
+def test_a_backbone_that_cannot_work_is_refused_by_name(tmp_path):
+    flags = "--data synthetic --limit-train 2 --model"
+    assert "nasnetalarg is none" in refusal(train, "segmentation", tmp_path, flags, "nasnetalarg")
+    assert "crossvit_tiny_240 gives no feature maps" in refusal(
+        train, "segmentation", tmp_path, flags, "crossvit_tiny_240"
+    )
+    save_file({"other.weight": torch.ones(1)}, tmp_path / "other.safetensors")
+    other = "test_convnext --pretrained", tmp_path / "other.safetensors"
+    assert "do not fit test_convnext" in refusal(train, "segmentation", tmp_path, flags, *other)

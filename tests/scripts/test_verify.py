@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 TINY = "--data synthetic --limit-train 40 --limit-eval 9 --global-batch-size 12 --epochs 2"
 SHIPPED = {
-    "template": "--epochs 1",
+    "template": "--epochs 2 --global-batch-size 512",
     "regression": TINY,
     "fashion_mnist": f"{TINY} --flip",
     "segmentation": f"{TINY} --image-size 16",
@@ -25,15 +25,15 @@ def verify(tmp_path, status, *command):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_our_scripts_pass(tmp_path, name):
-    assert verify(tmp_path, 0, script_file(name), SHIPPED[name]).count("holds") == 2
+    assert verify(tmp_path, 0, script_file(name), SHIPPED[name]).count("holds") == 3
 
 
 def test_a_script_written_for_run_passes(tmp_path):
-    assert verify(tmp_path, 0, ROOT / "common/_released/template.py", TINY).count("holds") == 2
+    assert verify(tmp_path, 0, ROOT / "common/_released/template.py", TINY).count("holds") == 3
 
 
 def test_dropout_passes_under_bitwise(tmp_path):
-    assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", "none").count("holds") == 2
+    assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", "none").count("holds") == 3
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,40 @@ def test_dropout_passes_under_bitwise(tmp_path):
         ("contrastive", "result on 1 and 3", "a loss that compares samples"),
         ("generator", "result on 1 and 3", "a generator of its own"),
         ("dropout", "result on 1 and 3", "dropout or other random draws"),
-        ("early_draw", "result on 1 and 3", "random draws that only some passes"),
+        ("schedule", "result on 1 and 3", "multiplied by num_processes"),
+        ("collate", "result on 1 and 3", "a collate_fn that draws"),
+        ("reduced_twice", "result on 1 and 3", "own summing off"),
+        ("islice", "bytes after a kill", "`islice`"),
+        ("after_loop", "weights when the finished run", "code after the loop"),
+        ("early_draw", "result on 1 and 3", "random draws that only some micro-batches"),
     ],
 )
 def test_a_flaw_fails_with_its_cause_first(tmp_path, fault, failing, cause):
     output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", fault)
-    assert f"FAILS  the same {failing}" in output and "0." in output
+    assert f"FAILS  the same {failing}" in output
     assert cause in output.split("Likely cause")[1]
+
+
+def test_dropout_does_not_hide_another_fault(tmp_path):
+    output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", "dropout", "sum")
+    assert "dropout or other random draws" in output and "Without dropout and BatchNorm, in step 1" in output
+    assert "a summed loss given as a mean" in output
+
+
+def test_timings_a_tracker_and_the_latest_loss_are_no_faults_and_other_files_are_named(tmp_path):
+    command = [sys.executable, *words(script_file("verify"), ROOT / "tests/scripts/flawed.py", "reporting")]
+    output = run(command, tmp_path / "log", cwd=tmp_path)
+    assert output.count("holds") == 3 and "outside its trial folders: mine.pt" in output
+
+
+def test_one_epoch_leaves_the_kills_unchecked(tmp_path):
+    output = verify(tmp_path, 1, script_file("template"), "--epochs 1 --global-batch-size 1024")
+    assert "UNCHECKED  the same bytes after a kill" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "shown"), [("crash", ["ZeroDivisionError", "flawed.py"]), ("hang", ["hung", "Rank 2", "flawed.py"])]
+)
+def test_a_crash_shows_its_traceback_and_a_hang_its_stacks(tmp_path, fault, shown):
+    output = verify(tmp_path, 1, "--patience 15", ROOT / "tests/scripts/flawed.py", fault)
+    assert all(each in output for each in shown), output

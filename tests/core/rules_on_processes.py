@@ -1,0 +1,159 @@
+"""Rules that need several processes. Each function runs in every one, and asserts for itself."""
+
+import random
+import traceback
+from collections import namedtuple
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import PartialState
+from accelerate.utils import TorchDynamoPlugin, gather_object
+from habits import fit, mlp, table
+from torch import nn
+from torch.utils.data import DataLoader
+
+from common import Accelerator
+from common.errors import UserError
+
+RULES = {}
+Pair = namedtuple("Pair", "ids names")
+
+
+def rule(function):
+    RULES[function.__name__] = function
+
+
+@rule
+def a_gather_gives_what_one_process_has(make):
+    forms = [
+        lambda ids: [torch.full((int(each) + 1,), each) for each in ids],  # a tensor for each sample
+        lambda ids: [{"boxes": torch.full((2, 4), each)} for each in ids.double()],
+        lambda ids: [ids, ids[:, None].double()],
+        lambda ids: [ids, 2 * ids],
+        lambda ids: Pair(ids.numpy(), [str(each) for each in ids.tolist()]),
+        lambda ids: {"flat": ids.repeat_interleave(3), "odd": ids % 2 == 1, "none": None},
+        lambda ids: tuple(str(each) * 900 for each in ids.tolist()),
+        lambda ids: ids[:, None].expand(-1, 3).bfloat16(),
+    ]
+    accelerator = make()
+    for form in forms:
+        for batches in DataLoader(range(25), 9), DataLoader(range(25), 12):
+            for ids, whole in zip(accelerator.prepare(batches), batches):
+                assert repr(accelerator.gather_for_metrics(form(ids))) == repr(form(whole))
+
+
+@rule
+def a_repeated_mean_counts_once_for_each_sample(make):
+    accelerator, values = make(), torch.arange(17.0) ** 2
+    gathered = [accelerator.gather_for_metrics(x.mean().repeat(8)) for x in accelerator.prepare(DataLoader(values, 8))]
+    assert len(torch.cat(gathered)) == 17 and torch.cat(gathered).mean() == pytest.approx(values.mean())
+
+
+@rule
+def counts_that_tie_are_gathered_and_an_unprepared_loader_is_not(make):
+    accelerator, counts = make(), []
+
+    def loss(model, x, y):
+        with torch.no_grad():
+            counts.append(accelerator.gather_for_metrics(torch.tensor(len(y))).sum().item())
+            whole = [accelerator.gather_for_metrics(torch.tensor(len(y))).sum() for _, y in DataLoader(table(5), 2)]
+        assert sum(whole) == 5
+        return F.cross_entropy(model(x), y)
+
+    fit(accelerator, mlp(), DataLoader(table(12), 6), loss=loss)
+    assert counts == [6] * 6
+
+
+@rule
+def seeding_fixes_an_evaluations_noise(make):
+    for number, (seed, draw) in enumerate(
+        [(torch.manual_seed, torch.rand), (np.random.seed, np.random.rand), (random.seed, lambda _: [random.random()])]
+    ):
+        accelerator, noises = make(number), []
+        loader = accelerator.prepare(DataLoader(range(7), 3, shuffle=True))
+
+        def evaluate(*_, seed=seed, draw=draw, loader=loader, noises=noises):
+            seed(7)
+            noises.append([[(ids.tolist(), float(draw(1)[0])) for ids in loader] for _ in range(2)])
+
+        fit(accelerator, mlp(), opening=evaluate)
+        assert noises[0][0] == noises[1][0] == noises[2][0] != noises[0][1]
+
+
+class WorkerNoise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.ones(6), torch.tensor([torch.utils.data.get_worker_info().seed, torch.initial_seed() % 2**62])
+
+
+@rule
+def a_workers_seed_follows_the_seed_the_epoch_and_the_rank(make):
+    seeds = []
+    for number, seed in enumerate([1, 2, 1]):
+        net = mlp()
+        torch.manual_seed(seed)
+        loader = DataLoader(WorkerNoise(), 6, num_workers=1)
+        fit(make(number), net, loader, loss=lambda model, x, y: seeds.extend(y[0].tolist()) or model(x).mean())
+    assert seeds[:6] == seeds[12:]
+    assert len(set(gather_object(seeds))) == 12 * PartialState().num_processes
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(nn.Linear(6, 6) for _ in range(2))
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x).tanh())
+
+
+@rule
+def regional_compilation_keeps_bitwises_bytes(make):
+    expected = fit(make(0, bitwise=True, micro_batch=2), Blocks()).state_dict()
+    accelerator = make(1, bitwise=True, micro_batch=2)
+    plugin = TorchDynamoPlugin(backend="eager", use_regional_compilation=True)
+    with mock.patch.object(accelerator.state, "dynamo_plugin", plugin), torch._dynamo.config.patch(optimize_ddp=True):
+        torch.testing.assert_close(fit(accelerator, Blocks()).state_dict(), expected, rtol=0, atol=0)
+
+
+@rule
+def a_bare_accelerator_on_one_process_disturbs_nothing(make):
+    expected = fit(make(0, gradient_accumulation_steps=2), mlp()).state_dict()
+    accelerator = make(1, gradient_accumulation_steps=2)
+    Accelerator()
+    net = fit(accelerator, mlp(), after_step=lambda: accelerator.is_main_process and Accelerator())
+    torch.testing.assert_close(net.state_dict(), expected, rtol=0, atol=0)
+    assert (accelerator.run_dir / "results.json").exists()
+
+
+@rule
+def a_closure_is_refused_with_micro_batches(make):
+    accelerator, net = make(micro_batch=1), mlp()
+    model, optimizer, loader = accelerator.prepare(net, torch.optim.LBFGS(net.parameters()), DataLoader(table(12), 6))
+    with pytest.raises(UserError, match="closure"):
+        for _ in accelerator.epochs(loader, 1):
+            for x, _ in loader:
+                accelerator.backward(model(x).mean())
+                optimizer.step(lambda x=x: accelerator.backward(model(x).mean()))
+
+
+def main(root):
+    root.mkdir(parents=True, exist_ok=True)
+    for name, function in RULES.items():
+
+        def make(number=0, name=name, **options):
+            return Accelerator(run_dir=root / name / str(number), config={}, **options)
+
+        try:
+            with mock.patch("common._core.display.report.draw_report", return_value=b""):
+                function(make)
+            outcome = "ok"
+        except BaseException:
+            outcome = traceback.format_exc()
+        (root / f"{name}-{PartialState().process_index}.txt").write_text(outcome)
