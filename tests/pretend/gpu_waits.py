@@ -1,0 +1,59 @@
+"""How often the host waits for the device in one step, on pretended GPUs. benchmarks/scale.py prints it."""
+
+import importlib
+import json
+
+from gpu_cases import fit, prepared
+from helpers import words
+from pretend_devices import waits
+from torch import nn
+
+from common._core import observer
+
+SHIPPED = "--data synthetic --limit-train 64 --limit-eval 4 --global-batch-size 8 --batch-size 2 --epochs 1"
+IMAGES = f"{SHIPPED} --image-size 8 --flip --jitter 0.1 --class-balance 0.5 --clip-grad 1"
+SCRIPTS = {
+    "cifar100": f"{IMAGES} --model compact --flip-in-turn",
+    "fashion_mnist": IMAGES,
+    "segmentation": f"{IMAGES} --dice 1",
+    "regression": f"{SHIPPED} --model ensemble",
+}
+
+
+def in_a_step(work):
+    """The fewest from one update to the next, which leaves out the check-ins that come every few seconds."""
+    totals = []
+    observer.observers.append(lambda event, **_: event == "update" and totals.append(waits.total()))
+    try:
+        work()
+    finally:
+        observer.observers.pop()
+    return min(later - earlier for earlier, later in zip(totals, totals[1:]))
+
+
+def count(folder):
+    def script(name):
+        module = importlib.import_module(f"common.scripts.{name}")
+        return lambda: module.main(module.parse_args(words(SCRIPTS[name], "--output-dir", folder / name)))
+
+    def gathering():
+        accelerator, *rest = prepared(folder / "gather")
+        fit(accelerator, *rest, after_backward=lambda x: accelerator.gather_for_metrics((x, {"sums": x.sum(1)})))
+
+    normalised = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    works = {f"{name}.py": script(name) for name in SCRIPTS} | {
+        "backward(count=)": lambda: fit(*prepared(folder / "count"), counted=True),
+        "bitwise, with BatchNorm": lambda: fit(*prepared(folder / "bitwise", normalised, bitwise=True, micro_batch=3)),
+        "one gather_for_metrics": gathering,
+    }
+    return {name: in_a_step(work) for name, work in works.items()}
+
+
+def main(root):
+    from accelerate import PartialState
+    from pretend_cuda import pretend
+
+    pretend()
+    counts = count(root / "waits")
+    if PartialState().is_main_process:
+        (root / "waits.json").write_text(json.dumps(counts))
