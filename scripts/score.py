@@ -58,10 +58,10 @@ HOW_SAVED = dict.fromkeys(["labels", "images", "masks", "encoding", "decimal"])
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
 
-def labels(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
     images, truths, _ = batch
     logits = model.network(preprocess(images, model.args))
-    logits, truths, images = accelerator.gather_for_metrics((logits, truths, images))
+    logits, truths, images = gather((logits, truths, images))
     metrics.add(logits, truths, images, F.cross_entropy(logits.double(), truths, reduction="none"))
     names = model.spec["classes"]
     for logs, truth, guess in zip(logits.double().log_softmax(1).cpu(), truths.tolist(), logits.argmax(1).tolist()):
@@ -69,11 +69,11 @@ def labels(accelerator: Accelerator, model: Any, metrics: Any, split: Split, bat
         yield (truth == guess, logs[truth].item()), cells | {"loss": f"{abs(logs[truth]):.6f}"}
 
 
-def masks(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
     images, truths, keys = batch
     logits = model.network(preprocess(images, model.args))
     losses = F.cross_entropy(logits, truths.long(), ignore_index=IGNORE, reduction="none")
-    per_image = accelerator.gather_for_metrics(metrics.measure(logits, truths, images, split.full_masks(keys), losses))
+    per_image = gather(metrics.measure(logits, truths, images, split.full_masks(keys), losses))
     metrics.add_measured(*per_image)
     for of_image in zip(*(each.split(1) for each in per_image)):
         alone = SegmentationMetrics(model.spec)
@@ -85,9 +85,9 @@ def masks(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batc
             yield 2, dict.fromkeys(scores, "")
 
 
-def numbers(accelerator: Accelerator, model: Any, metrics: Any, split: Split, batch: Any) -> Iterator[Row]:
+def numbers(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
     features, truths, _ = batch
-    guesses, truths = accelerator.gather_for_metrics((model.network(features).squeeze(1), truths))
+    guesses, truths = gather((model.network(features).squeeze(1), truths))
     metrics.add(guesses, truths)
     target = model.spec["target"]
     for truth, guess in (torch.stack([truths, guesses], 1).double() * target["std"] + target["mean"]).tolist():
@@ -166,7 +166,7 @@ def main(args: Namespace) -> None:
     scored: list[Row] = []
     with tools.as_saved([model.network]):
         for batch in loader:
-            scored += score(accelerator, model, metrics, split, batch)
+            scored += score(model, metrics, split, batch, accelerator.gather_for_metrics)
     if not math.isfinite(metrics.scores()["loss"]):
         raise UserError(f"the model in {args.run_dir} gives NaN or infinite values. Try --best.")
     scores = metrics.result()

@@ -148,10 +148,9 @@ def main(args: Namespace) -> None:
     spec = data.spec  # the classes and the image size
     # A sample's key moves its image and its mask alike, and finds the mask at its own size.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
-    class_weights = None
+    balance = None
     if args.class_balance:
-        class_weights = pixel_class_weights(data.train, len(spec["classes"]), args.class_balance)
-        class_weights = class_weights.to(accelerator.device)
+        balance = class_weights(data.train, len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
     if weights:
@@ -173,7 +172,7 @@ def main(args: Namespace) -> None:
             pixels = (masks != IGNORE).sum().double() * args.crop**2  # a crop's labelled ones, on average
             logits = model(preprocess(images, args, keys))
             masks = move_masks(masks, args, keys)
-            total = criterion(logits, masks, class_weights, args.label_smoothing).sum()
+            total = criterion(logits, masks, balance, args.label_smoothing).sum()
             if args.dice:
                 total = total + args.dice * dice_loss(logits, masks)
             accelerator.backward(total / pixels.float(), count=pixels)
@@ -285,7 +284,7 @@ class ResNetPyramid(nn.Module):
         return logits + corrections[:, :, : images.shape[2], : images.shape[3]]
 
 
-def pixel_class_weights(split: Split, classes: int, power: float) -> Tensor:
+def class_weights(split: Split, classes: int, power: float) -> Tensor:
     """From up to 1,000 evenly spaced masks, scaled so that the average pixel weighs 1."""
     pixels = torch.zeros(classes)
     for key in range(0, len(split), 1 + len(split) // 1000):

@@ -40,7 +40,7 @@ from common._verify import files, findings
 from common._verify.findings import Finding
 from common._verify.lockstep import Lockstep
 from common._verify.tracing import Orders, Place, Trace
-from common._verify.trials import Script, Trial, run_together
+from common._verify.trials import Launch, Script, run_together
 from common.errors import UserError
 
 
@@ -52,16 +52,16 @@ class Trials:
         self.scratch = scratch
         self.opened: set[str] = set()
 
-    def run(self, doing: str, folder: str, processes: int, orders: Orders | None = None) -> Trial:
-        trial = Trial(self.script, self.scratch / folder, processes, orders or Orders())
+    def run(self, doing: str, folder: str, processes: int, orders: Orders | None = None) -> Launch:
+        trial = Launch(self.script, self.scratch / folder, processes, orders or Orders())
         self.launch(doing, trial)
         return trial
 
-    def in_lockstep(self, doing: str, folder: str, without_noise: bool = False) -> tuple[Trial, Trial]:
+    def in_lockstep(self, doing: str, folder: str, without_noise: bool = False) -> tuple[Launch, Launch]:
         steps = self.scratch / folder
         steps.mkdir()
         one, several = (
-            Trial(
+            Launch(
                 self.script,
                 steps / str(size),
                 size,
@@ -72,7 +72,7 @@ class Trials:
         self.launch(doing, one, several)
         return one, several
 
-    def launch(self, doing: str, *trials: Trial) -> None:
+    def launch(self, doing: str, *trials: Launch) -> None:
         print(f"… {doing}", file=sys.stderr, flush=True)
         run_together(*trials)
         for trial in trials:
@@ -82,7 +82,7 @@ class Trials:
                 trial.failure = incomplete(trial)
 
 
-def incomplete(trial: Trial) -> str:
+def incomplete(trial: Launch) -> str:
     runs = trial.trace.runs
     if not runs or any(run["steps"] is None for run in runs):
         return f"did not reach epochs() and end_training() of a common.Accelerator:\n{trial.output(0)}"
@@ -122,7 +122,7 @@ def places_to_kill(whole: Trace) -> tuple[Place | None, Place | None]:
     return within, epochs[-2][-1] if len(epochs) > 1 else None
 
 
-def check_kill(trials: Trials, whole: Trial, place: Place, where: str) -> list[Finding]:
+def check_kill(trials: Trials, whole: Launch, place: Place, where: str) -> list[Finding]:
     where = f"at step {place.step}, {where}"
     killed = trials.run(f"killing it {where}", where, whole.processes, Orders(kill_at=place))
     if not killed.failure.startswith("ended with status -9"):
@@ -137,14 +137,14 @@ def check_kill(trials: Trials, whole: Trial, place: Place, where: str) -> list[F
     return [Finding(f"killed {where}: {text}", causes) for text, causes in found]
 
 
-def check_rerun(trials: Trials, whole: Trial) -> list[Finding]:
+def check_rerun(trials: Trials, whole: Launch) -> list[Finding]:
     again = trials.run("running the finished run again", whole.folder.name, whole.processes)
     if again.failure:
         return [Finding(f"it {again.failure}", [findings.AFTER_LOOP])]
     return list(findings.after_rerun(whole.trace, again.trace))
 
 
-def report(guarantee: str, found: list[Finding], unchecked: str = "") -> bool:
+def print_verdict(guarantee: str, found: list[Finding], unchecked: str = "") -> bool:
     if found:
         print(f"FAILS  {guarantee}")
     else:
@@ -167,7 +167,7 @@ def check_all(trials: Trials) -> bool:
     trials.script.run_dir = scout.trace.run_dir
 
     found, processes = check_sizes(trials)
-    verdicts = [report(f"the same result on 1 and {PROCESSES} processes", found)]
+    verdicts = [print_verdict(f"the same result on 1 and {PROCESSES} processes", found)]
 
     whole = trials.run("running unbroken", "whole", processes)
     if whole.failure:
@@ -176,9 +176,11 @@ def check_all(trials: Trials) -> bool:
     found = check_kill(trials, whole, within, "within an epoch") if within else []
     found += check_kill(trials, whole, between, "at an epoch's end") if between else []
     unchecked = "" if within and between else "give it flags for two epochs or more, of two steps or more."
-    verdicts.append(report("the same bytes after a kill, within an epoch and at an epoch's end", found, unchecked))
+    verdicts.append(
+        print_verdict("the same bytes after a kill, within an epoch and at an epoch's end", found, unchecked)
+    )
 
-    verdicts.append(report("the same weights when the finished run is run again", check_rerun(trials, whole)))
+    verdicts.append(print_verdict("the same weights when the finished run is run again", check_rerun(trials, whole)))
     return all(verdicts)
 
 

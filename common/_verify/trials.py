@@ -43,7 +43,7 @@ class Script:
 
 
 @dataclass
-class Trial:
+class Launch:
     script: Script
     folder: Path
     processes: int
@@ -135,7 +135,7 @@ class Trial:
             member.join()
 
 
-def run_together(*trials: Trial) -> None:
+def run_together(*trials: Launch) -> None:
     heartbeat = FORK.RawValue("q", 0)
     for trial in trials:
         trial.start(heartbeat)

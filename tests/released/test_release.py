@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 FIRST = pytest.param("68a976f", marks=pytest.mark.slow)
 SECOND = pytest.param("7c92e79", marks=pytest.mark.slow)
 THIRD = "0f344a8"
+# These had no underscore, but extend or take the core's private classes, so no program could use them.
+ON_PRIVATE_CLASSES = "common.run:parts", "common.run:VisibleUpdates", "common.run:AdaptedRun"
 second_only = pytest.mark.parametrize("released", [SECOND], indirect=True)
 third_only = pytest.mark.parametrize("released", [THIRD], indirect=True)
 since_the_second = pytest.mark.parametrize("released", [SECOND, THIRD], indirect=True)
@@ -79,6 +81,8 @@ def test_every_public_name_takes_its_arguments():
     interface = json.loads(Path("release.json").read_text())["interface"]
     assert len(interface) > 200
     for name, before in interface.items():
+        if name.startswith(ON_PRIVATE_CLASSES):
+            continue
         found = pkgutil.resolve_name(name)
         if before is not None:
             old_names = [name for name, *_ in before]
@@ -216,3 +220,10 @@ def test_the_other_copied_tools_run(copied, tmp_path, capsys):
         copied(name).main(copied(name).parse_args(flags))
     assert (tmp_path / "table.onnx").exists() and (tmp_path / "a/0.png").exists()
     assert "No faults found" in capsys.readouterr().out
+
+
+@since_the_second
+def test_a_copied_script_may_use_the_installed_scripts_evaluate(copied, monkeypatch, tmp_path):
+    name, flags, _ = RUNS["masks"]
+    monkeypatch.setattr(copied(name), "evaluate", importlib.import_module(f"common.scripts.{name}").evaluate)
+    assert train(copied(name), tmp_path, flags)["validation"] == results(Path("runs/masks"))["validation"]

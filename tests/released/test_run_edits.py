@@ -13,6 +13,7 @@ NO_SCHEDULER = [
     ("scheduler = OneCycleLR(optimizer, args.lr, total_steps=run.schedule_steps)", "scheduler = None"),
     ("scheduler.step()", "pass"),
 ]
+UNPREPARED = ("loader, scheduler = accelerator.prepare(", "loader = accelerator.prepare("), (", scheduler)", ")")
 
 
 def test_each_group_keeps_its_own_rate_under_our_schedule(edited, tmp_path):
@@ -27,8 +28,7 @@ def test_each_group_keeps_its_own_rate_under_our_schedule(edited, tmp_path):
 
 
 def test_a_scheduler_that_will_not_be_saved_gets_a_warning(edited, tmp_path, capsys):
-    unprepared = ("loader, scheduler = accelerator.prepare(", "loader = accelerator.prepare("), (", scheduler)", ")")
-    train(edited(SCRIPT, *unprepared), tmp_path / "run", SHORT)
+    train(edited(SCRIPT, *UNPREPARED), tmp_path / "run", SHORT)
     assert "OneCycleLR will not be saved" in capsys.readouterr().err
 
 
@@ -55,7 +55,7 @@ def test_a_scheduler_is_not_stretched_and_state_is_not_dropped(edited, tmp_path)
     train(edited(SCRIPT), tmp_path / "run", SHORT)
     assert "built for 12 steps" in refusal(train, edited(SCRIPT), tmp_path / "run", SHORT, "--epochs 4")
     stopped = rewind(tmp_path / "run", tmp_path / "stopped", 8)
-    assert "1: scheduler" in refusal(train, edited(SCRIPT, *NO_SCHEDULER), stopped, SHORT)
+    assert "1: scheduler" in refusal(train, edited(SCRIPT, *UNPREPARED), stopped, SHORT)
 
 
 OWN_METRIC = """
