@@ -11,7 +11,7 @@ from .errors import refuse_if_any
 from .processes import launch
 from .processes.exchange import exchange
 from .record import secrets
-from .settings import differences
+from .settings import RANKS, differences
 
 SHARDING = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin torch_tp_plugin parallelism_config"
 TIMEOUT = timedelta(minutes=10)
@@ -45,7 +45,7 @@ def completed(arguments: dict[str, Any], run_dir: Path) -> dict[str, Any]:
 def refuse_other_configs(config: dict[str, Any], given: Any) -> None:
     """Paths, ranks and secrets may differ between machines."""
     given = given if hasattr(given, "items") or given is None else vars(given)
-    local = {name for name, value in (given or {}).items() if isinstance(value, Path)} | {"rank", "local_rank"}
+    local = {name for name, value in (given or {}).items() if isinstance(value, Path)} | set(RANKS)
     everyone = exchange(secrets.blanked({name: value for name, value in config.items() if name not in local}))
     for rank, theirs in enumerate(everyone):
         found = differences(everyone[0], theirs, f"on process {rank}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from .record import secrets
 
+RANKS = ("rank", "local_rank")  # launchers put these among a script's options
 COUNTS = ("micro_batch", "bitwise_threads", "save_every", "save_every_epochs", "keep_checkpoints", "log_every")
 
 
@@ -74,7 +75,7 @@ class Settings:
 
     def binding(self, config: dict[str, Any]) -> dict[str, Any]:
         """The part of a config that a resume must repeat."""
-        binding = {name: value for name, value in config.items() if name not in self.may_change}
+        binding = {name: value for name, value in config.items() if name not in {*self.may_change, *RANKS}}
         if isinstance(words := binding.get("arguments"), list):
             binding["arguments"] = without_flags(words, self.may_change)
         return secrets.blanked(binding)

@@ -3,6 +3,7 @@
 import random
 import traceback
 from collections import namedtuple
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -133,6 +134,13 @@ def a_bare_accelerator_on_one_process_disturbs_nothing(make):
 
 
 @rule
+def a_config_with_ranks_and_local_paths_is_the_same_run(make):
+    rank = PartialState().process_index
+    for _ in range(2):
+        fit(make(config={"local_rank": rank, "scratch": Path(f"disk-{rank}")}), mlp())
+
+
+@rule
 def a_closure_is_refused_with_micro_batches(make):
     accelerator, net = make(micro_batch=1), mlp()
     model, optimizer, loader = accelerator.prepare(net, torch.optim.LBFGS(net.parameters()), DataLoader(table(12), 6))
@@ -148,7 +156,7 @@ def main(root):
     for name, function in RULES.items():
 
         def make(number=0, name=name, **options):
-            return Accelerator(run_dir=root / name / str(number), config={}, **options)
+            return Accelerator(run_dir=root / name / str(number), **{"config": {}} | options)
 
         try:
             with mock.patch("common._core.display.report.draw_report", return_value=b""):

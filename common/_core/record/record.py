@@ -74,9 +74,11 @@ class Record:
         settings = self.settings
         prepared = self.prepared
         if earlier := self.earlier.record:
-            identity.refuse_other_run(settings, self.about, earlier)
-            code = earlier, self.state.models, settings.script, self.folder.path, settings.allow_changed_model
-            on_main(lambda: provenance.check_unchanged(*code))
+            code = self.state.models, settings.script, self.folder.path, settings.allow_changed_model
+            on_main(
+                lambda: identity.refuse_other_run(settings, self.about, earlier)
+            )  # other machines' paths may differ
+            on_main(lambda: provenance.check_unchanged(earlier, *code))
             if (seed := earlier.get("seed", prepared.seed)) != prepared.seed:
                 warn(f"the script's seed is {prepared.seed}, but this run began with {seed}, and keeps that.")
                 prepared.seed = seed
