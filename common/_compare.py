@@ -14,7 +14,8 @@ Values = dict[str, Any]
 
 
 def compare(folders: list[Path]) -> None:
-    runs, problems = {}, []
+    runs = {}
+    problems = []
     for folder in folders:
         if folder.is_file() or ((folder / "data.png").exists() and not (folder / "model.json").exists()):
             warn(f"{folder} is no training run, so it is left out.")
@@ -46,7 +47,8 @@ def read(folder: Path) -> tuple[Values, Values]:
     if not finished:  # its latest scores, up to a line that a kill may have torn
         with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as log:
             for row in (row for row in map(json.loads, log) if "split" in row):
-                splits[row["split"]], record["steps"] = row, row["step"]
+                splits[row["split"]] = row
+                record["steps"] = row["step"]
         steps = f"{record.get('steps', 0):,} (unfinished)"
     elif (newest := newest_step(folder)) > record["steps"]:
         steps = f"{record['steps']:,} (unfinished: newer weights at {newest:,})"
@@ -85,4 +87,6 @@ def over_seeds(rows: list[Values], names: list[str]) -> list[Values]:
 
 
 def shown(value: Any) -> str | None:
-    return None if value in (None, []) else ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if value in (None, []):
+        return None
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

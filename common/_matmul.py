@@ -51,8 +51,10 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (input, weight), (for_input, for_weight) = context.saved_tensors, context.needs_input_grad
-        of_input, of_weight = linear(gradient, weight.T) if for_input else None, None
+        input, weight = context.saved_tensors
+        for_input, for_weight = context.needs_input_grad
+        of_input = linear(gradient, weight.T) if for_input else None
+        of_weight = None
         if for_weight:  # the first factor is copied, so it should be the narrower
             narrow = gradient.shape[1] <= 2 * input.shape[1]
             of_weight = matmul(gradient.T, input) if narrow else matmul(input.T, gradient).T

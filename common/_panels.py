@@ -16,7 +16,8 @@ MOST_BARS = 24
 
 def classification(figure: SubFigure, metrics: Any, split: str) -> None:
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[7, 5]).flat
-    names, (samples, _, hits) = [short(name) for name in metrics.spec["classes"]], metrics._class_counts()
+    names = [short(name) for name in metrics.spec["classes"]]
+    samples, _, hits = metrics._class_counts()
     worst = sorted((hits[label] / count, label) for label, count in samples.items())[:12]
     recalls, axes = left.subplots(1, 2)
     bars(
@@ -62,7 +63,8 @@ def segmentation(figure: SubFigure, metrics: Any, split: str) -> None:
 def regression(figure: SubFigure, metrics: Any, split: str) -> None:
     target = metrics.spec["target"]
     actual, predicted = np.array(metrics.examples, dtype=float).T * target["std"] + target["mean"]
-    name, (left, right) = short(target["name"]), figure.subplots(1, 2)
+    name = short(target["name"])
+    left, right = figure.subplots(1, 2)
     dots = {"s": 16, "alpha": 0.7 if len(actual) < 300 else 0.3, "color": COLOURS["validation"], "linewidths": 0}
     left.scatter(actual, predicted, **dots)
     left.axline((actual.mean(), actual.mean()), slope=1, color="black", linewidth=1)
@@ -84,7 +86,9 @@ def overlay(image: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.nd
 
 
 def overlay_with_legend(figure: Figure, image: np.ndarray, labels: np.ndarray, names: list[str]) -> None:
-    axes, colours, pixels = figure.subplots(), palette(len(names)), np.bincount(labels.ravel())
+    axes = figure.subplots()
+    colours = palette(len(names))
+    pixels = np.bincount(labels.ravel())
     axes.imshow(overlay(image, labels, colours), interpolation="nearest")
     axes.set_axis_off()
     largest = sorted(sorted(pixels.nonzero()[0], key=lambda label: -pixels[label])[:MOST_BARS])

@@ -33,7 +33,8 @@ def move_masks(masks: Tensor, args: Namespace, keys: Tensor) -> Tensor:
 
 def flip_in_turn(images: Tensor, keys: Tensor, samples: int) -> Tensor:
     """Mirrors each image in every other epoch, so that it is seen both ways equally often (Keller Jordan, 2024)."""
-    epoch, index = keys // samples, keys % samples
+    epoch = keys // samples
+    index = keys % samples
     return torch.where(((epoch + index) % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
 
 
@@ -86,7 +87,8 @@ def _resample(planes: Tensor, draws: Tensor, args: Namespace, mode: str) -> Tens
         start = (room / 2 + offset * (room / 2 + args.shift * size)).round() + (size - span).clamp(max=0) / 2
         return (2 * start + (_pixel_centres(kept, planes.device) + 1) * span) / size - 1
 
-    ys, xs = positions(planes.shape[2], down), positions(planes.shape[3], right)
+    ys = positions(planes.shape[2], down)
+    xs = positions(planes.shape[3], right)
     if args.flip:
         xs = torch.where(flip < 0, xs.flip(1), xs)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)

@@ -98,7 +98,8 @@ class Means(Metrics):
 
     def __init__(self, spec: dict[str, Any] | None = None, *, highest: str = "", lowest: str = "loss") -> None:
         super().__init__(spec)
-        self.headline, self.higher_is_better = highest or lowest, bool(highest)
+        self.headline = highest or lowest
+        self.higher_is_better = bool(highest)
 
     def add(self, **values: Any) -> None:
         for name, value in values.items():
@@ -116,7 +117,8 @@ class Means(Metrics):
 
 
 class ClassificationMetrics(Metrics):
-    headline, most_examples = "accuracy", 12
+    headline = "accuracy"
+    most_examples = 12
 
     def add(self, logits: Tensor, labels: Tensor, images: Tensor, losses: Tensor | None = None) -> None:
         """`images` are for the report. `losses` has one value per sample, and is cross-entropy by default."""
@@ -157,7 +159,9 @@ class ClassificationMetrics(Metrics):
         return {"accuracy": [round(centre - margin, 4), round(centre + margin, 4)]}
 
     def _class_counts(self) -> tuple[Counter[int], Counter[int], Counter[int]]:
-        true, predicted, right = Counter[int](), Counter[int](), Counter[int]()
+        true = Counter[int]()
+        predicted = Counter[int]()
+        right = Counter[int]()
         for (label, guess), count in self.sums.get("pairs", {}).items():
             true[label] += count
             predicted[guess] += count
@@ -165,7 +169,8 @@ class ClassificationMetrics(Metrics):
         return true, predicted, right
 
     def scores(self) -> dict[str, Any]:
-        samples, (true, predicted, right) = self.sums["samples"], self._class_counts()
+        samples = self.sums["samples"]
+        true, predicted, right = self._class_counts()
         # A class that is neither present nor predicted stays out of the mean.
         f1 = [2 * right[label] / (true[label] + predicted[label]) for label in sorted(true | predicted)]
         names = enumerate(self.spec.get("classes", []))
@@ -187,7 +192,8 @@ class ClassificationMetrics(Metrics):
 class SegmentationMetrics(Metrics):
     """The loss is taken at the training size, the other scores on the masks at their own size."""
 
-    headline, most_examples = "miou", 3
+    headline = "miou"
+    most_examples = 3
 
     def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor]) -> None:
         losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
@@ -217,7 +223,8 @@ class SegmentationMetrics(Metrics):
             self.add_sums(true=true, predicted=predicted, both=both, by_image=[of_image] * is_few)
 
     def scores(self) -> dict[str, Any]:
-        both, true = self.sums["both"], self.sums["true"]
+        both = self.sums["both"]
+        true = self.sums["true"]
         union = true + self.sums["predicted"] - both
         # A class that is neither present nor predicted has no IoU, and stays out of the mean.
         iou = [float(shared / either) if either else None for shared, either in zip(both, union)]
@@ -248,7 +255,8 @@ class SegmentationMetrics(Metrics):
 class RegressionMetrics(Metrics):
     """Takes scaled values, as the model sees them. Only the loss stays in those units."""
 
-    headline, most_examples = "r2", 2000
+    headline = "r2"
+    most_examples = 2000
 
     def add(self, predictions: Tensor, targets: Tensor, losses: Tensor | None = None) -> None:
         """`losses` has one value per sample, and is the squared error by default."""
@@ -260,7 +268,8 @@ class RegressionMetrics(Metrics):
         self._remember(targets, predictions)
 
     def scores(self) -> dict[str, Any]:
-        samples, unit = self.sums["samples"], self.spec["target"]["std"]
+        samples = self.sums["samples"]
+        unit = self.spec["target"]["std"]
         spread = self.sums["target_squared"] - self.sums["target"] ** 2 / samples
         varies = spread > 1e-12 * self.sums["target_squared"]
         return {
@@ -272,11 +281,13 @@ class RegressionMetrics(Metrics):
         }
 
     def _interval(self) -> dict[str, list[float]]:
-        samples, r2 = len(self.examples), self.scores().get("r2")
+        samples = len(self.examples)
+        r2 = self.scores().get("r2")
         if not 3 < samples < _FEW_SAMPLES or r2 is None:
             return {}
         targets, predictions = np.array(self.examples, dtype=float).T
-        errors, deviations = (predictions - targets) ** 2, (targets - targets.mean()) ** 2
+        errors = (predictions - targets) ** 2
+        deviations = (targets - targets.mean()) ** 2
         spreads = (deviations.sum() - deviations * samples / (samples - 1)).clip(min=1e-12)
         return {"r2": _jackknife(r2, 1 - (errors.sum() - errors) / spreads, lowest=-math.inf)}
 
@@ -315,7 +326,8 @@ def _pixel_counts(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
     """The labelled pixels of each class: true, predicted, and both. In pieces, since a photo has many."""
     counts = torch.zeros(3, classes, dtype=torch.long, device=truth.device)
     for guesses, labels in zip(predicted.flatten().split(2**20), truth.flatten().split(2**20)):
-        guesses, labels = guesses[labels != IGNORE], labels[labels != IGNORE]
+        guesses = guesses[labels != IGNORE]
+        labels = labels[labels != IGNORE]
         counts += torch.stack([ids.bincount(minlength=classes) for ids in (labels, guesses, labels[labels == guesses])])
     return counts
 

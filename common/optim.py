@@ -141,7 +141,8 @@ class _RenormalisingMuon(torch.optim.SGD):
                 momentum.lerp_(kernel.grad, 1 - self.KERNEL_MOMENTUM)
                 ahead = kernel.grad.lerp(momentum, self.KERNEL_MOMENTUM).permute(0, 2, 3, 1)  # as it lies in memory
                 direction = orthogonalise(ahead.flatten(1), 3, matmul).reshape(ahead.shape).permute(0, 3, 1, 2)
-                kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).sub_(direction, alpha=group["lr"] * self.KERNEL_RATE)
+                kernel.mul_(len(kernel) ** 0.5 / kernel.norm())
+                kernel.sub_(direction, alpha=group["lr"] * self.KERNEL_RATE)
                 kernel.grad = None  # hides the kernel from SGD
         super().step()
 
@@ -152,7 +153,8 @@ def orthogonalise(matrix: Tensor, steps: int = 4, product: _Product = torch.matm
         return orthogonalise(matrix.T, steps, product).T
     x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
     # Steps composed on the small Gram matrix cost half as much, but diverge in bfloat16.
-    for composed in [1] * steps if x.dtype == torch.bfloat16 else [steps]:
+    rounds = [1] * steps if x.dtype == torch.bfloat16 else [steps]
+    for composed in rounds:
         x = product(newton_schulz(product(x, x.T), composed, product), x)
     return x.to(matrix.dtype)
 

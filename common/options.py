@@ -35,7 +35,9 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return convert
 
 
-COUNT, AMOUNT, FRACTION = number(int, 1), number(float, 0), number(float, 0, 1)
+COUNT = number(int, 1)
+AMOUNT = number(float, 0)
+FRACTION = number(float, 0, 1)
 
 
 def image_size(text: str) -> list[int]:
@@ -84,7 +86,7 @@ class Parser(argparse.ArgumentParser):
         add("--output-dir", None, "where the run lives; by default a folder under runs/", metavar="DIR")
         add("--epochs", 5, "passes over the training split", "--total-epochs", type=COUNT)
         add("--max-steps", None, "end the run after this many updates", type=COUNT)
-        add("--batch-size", None, "most samples per process in one forward pass", type=COUNT)
+        add("--batch-size", None, "the micro-batch: most samples per process in one forward pass", type=COUNT)
         add("--global-batch-size", None, "samples per update, on any number of processes", type=COUNT)
         add("--seed", 0, "fixes the first weights, the order and the augmentation", type=number(int, 0, 2**32 - 1))
         add("--bitwise", False, "the same bytes on any number of processes", action="store_true", keeps_folders=True)
@@ -101,8 +103,8 @@ class Parser(argparse.ArgumentParser):
         optimizers = ["sgd", "adam", "adamw", "muon", "muon-sgd"]
         add("--optimizer", "adam", "Muon trains kernels, and AdamW or SGD the rest", choices=optimizers)
         add("--lr", 1e-3, "peak learning rate", type=AMOUNT)
-        add("--schedule", "constant", "how the rate falls over the epochs", choices=["constant", "linear", "cosine"])
-        add("--warmup", 0.0, "share of the steps over which the rate rises", type=FRACTION)
+        add("--schedule", "constant", "how the learning rate falls", choices=["constant", "linear", "cosine"])
+        add("--warmup", 0.0, "share of the steps over which the learning rate rises", type=FRACTION)
         add("--momentum", 0.0, "Nesterov momentum of sgd", type=FRACTION)
         add("--weight-decay", 0.0, "on weights, not on biases or norms", type=AMOUNT)
 
@@ -246,7 +248,7 @@ class Parser(argparse.ArgumentParser):
             "bookkeeping": [name for name, shapes_run in added.items() if not shapes_run],
         }
         if _own_flag(args, "bitwise") and not (args.batch_size and args.global_batch_size):
-            self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the forward passes")
+            self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
         if (best_by := _own_flag(args, "best_by")) and self._scores and best_by[4:] not in self._scores:
             self.error(f"--best-by {best_by}: the scores are {', '.join(self._scores)}")
         args.output_dir = str(Path(args.output_dir).expanduser()) if args.output_dir else default_output_dir(args)

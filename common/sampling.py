@@ -11,11 +11,10 @@ from torch import Tensor
 
 @dataclass
 class StepSampler:
-    """A batch sampler that yields one epoch, from `first_step` on, as micro-batches of keys.
+    """One epoch's batches of keys, from `first_step` on. A key is `epoch * samples + index`: it names the sample
+    and fixes its augmentation.
 
-    `accelerator.prepare` deals them out to the processes in turn. Each step has the same number of them,
-    empty if need be, so no process misses an all-reduce and no sample is repeated as padding.
-    A key is `epoch * samples + index`: it names the sample and fixes its augmentation.
+    The scripts take `global_batches`. Iterating gives each as micro-batches, for loops that deal those out themselves.
     """
 
     samples: int

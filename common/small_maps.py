@@ -21,7 +21,8 @@ class MatmulConv2d(nn.Conv2d):
         if input.is_cuda:  # the many small operations probably cost an eager GPU more than they save
             return super().forward(input)
         # Both permutations are free in the channels-last layout.
-        pixels, taps = input.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
+        pixels = input.permute(0, 2, 3, 1)
+        taps = self.weight.permute(0, 2, 3, 1)
         count, height, width, _ = pixels.shape
         down, across = self.stride
         linear = _matmul.linear if self.training else F.linear  # scores keep torch's own rounding
@@ -35,7 +36,8 @@ class MatmulConv2d(nn.Conv2d):
         if height > 2 or width > 2:
             return super().forward(input)
         # Every output pixel sees the whole map, through its own window of the kernel.
-        rows, columns = range(0, height, down), range(0, width, across)
+        rows = range(0, height, down)
+        columns = range(0, width, across)
         windows = [(slice(1 - y, 1 - y + height), slice(1 - x, 1 - x + width)) for y in rows for x in columns]
         outputs = linear(pixels.flatten(1), _Windows.apply(self.weight, windows).flatten(1))
         return outputs.view(count, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
@@ -49,7 +51,8 @@ class _Windows(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, maps: Tensor, windows: list[tuple[slice, slice]]) -> Tensor:
-        context.shape, context.windows = maps.shape, windows
+        context.shape = maps.shape
+        context.windows = windows
         return torch.cat([maps[:, :, rows, columns].permute(0, 2, 3, 1) for rows, columns in windows])
 
     @staticmethod

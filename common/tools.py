@@ -74,9 +74,9 @@ def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
         step = record.get("weights", {}).get("step", record.get("steps"))
         unchanged = folder.has_own_weights(record) and ("weights" in record or not formats.has_checksum(record))
     if not unchanged:
+        remedy = "" if best else " Running the training command again rewrites it, and keeps a copy."
         warn(
-            f"{path} is not the file that this run wrote: it is damaged, or was put there. It is used as it is."
-            + " Running the training command again rewrites it, and keeps a copy." * (not best)
+            f"{path} is not the file that this run wrote: it is damaged, or was put there. It is used as it is.{remedy}"
         )
         return weights, f"Weights: {path}, of an unknown step"
     if "steps" in record and (newest := newest_step(run)) > record["steps"]:

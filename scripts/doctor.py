@@ -43,7 +43,9 @@ LARGE = 2**22  # float32 elements
 
 def time_all_reduce(accelerator: Accelerator, elements: int, repeats: int) -> tuple[float, bool]:
     """The median seconds, and whether every sum was right."""
-    processes, times, right = accelerator.num_processes, [], True
+    processes = accelerator.num_processes
+    times = []
+    right = True
     for _ in range(repeats):
         tensor = torch.full((elements,), accelerator.process_index + 1.0, device=accelerator.device)
         accelerator.wait_for_everyone()
@@ -56,7 +58,7 @@ def time_all_reduce(accelerator: Accelerator, elements: int, repeats: int) -> tu
 
 
 def check_folder(folder: Path) -> dict[str, bool]:
-    """Each process leaves a file in the folder, and looks for the first process's."""
+    """Each process leaves a file in the folder, and looks for the main process's."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         marker = tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")  # noqa: SIM115
@@ -90,7 +92,7 @@ def main(args: Namespace) -> None:
     accelerator.print(f"output folder {args.output_dir}: {sharing if rows[0]['writable'] else 'not writable'}")
 
     if not rows[0]["writable"]:
-        faults.append(f"the first process cannot write to {args.output_dir}. Choose another --output-dir.")
+        faults.append(f"the main process cannot write to {args.output_dir}. Choose another --output-dir.")
     for name in LIBRARIES:
         if len({row[name] for row in rows}) > 1:
             faults.append(f"the versions of {name} differ. Install the same one on every machine.")

@@ -52,7 +52,9 @@ class Standalone(nn.Module):
 
     def __init__(self, network: nn.Module, args: Namespace, spec: dict[str, Any]) -> None:
         super().__init__()
-        self.network, self.args, self.target = network, args, spec.get("target")
+        self.network = network
+        self.args = args
+        self.target = spec.get("target")
 
     def forward(self, input: Tensor) -> Tensor:
         if self.target:
@@ -79,12 +81,15 @@ def describe(spec: dict[str, Any]) -> dict[str, str]:
         )
         gives = f"float32 (N, 1): {spec['target']['name']}, in its own units."
     else:
-        (width, height), masks = spec["image_size"], "mask_ids" in spec
+        width, height = spec["image_size"]
+        masks = "mask_ids" in spec
         fitted = "stretched" if masks or spec.get("resize") == "stretch" else "cut at the centre and resized"
         takes = (
             f"uint8 (N, {height}, {width}, {spec['channels']}): upright {'RGB' if spec['channels'] == 3 else 'grey'}"
         )
-        takes += f" images, {fitted} (bicubic)." + " 0 and 255 stand for 'pixel_range'." * ("pixel_range" in spec)
+        takes += f" images, {fitted} (bicubic)."
+        if "pixel_range" in spec:
+            takes += " 0 and 255 stand for 'pixel_range'."
         gives = (
             f"float32 logits (N, {len(spec['classes'])}{f', {height}, {width}' * masks}), in the order of 'classes'."
         )
@@ -120,7 +125,8 @@ def main(args: Namespace) -> None:
     content = convert(module, model.spec)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     gaps = [(torch.tensor(session.run(None, {"input": x.numpy()})[0]) - y).abs().max() for x, y in checks]
-    outputs, gap = checks[-1][1], torch.stack(gaps).max().item()
+    outputs = checks[-1][1]
+    gap = torch.stack(gaps).max().item()
     size = model.spec["target"]["std"] if model.task == "regression" else outputs.abs().max().item()
     if not gap <= TOLERANCE * size + 1e-6 * outputs.abs().max():
         raise UserError(f"ONNX Runtime's outputs differ from PyTorch's by {gap:.3g}, so nothing was written.")

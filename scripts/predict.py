@@ -63,10 +63,13 @@ class TrainedModel:
     def __init__(
         self, run_dir: Path, best: bool, allow_changed_model: bool = False, device: torch.device = DEVICE
     ) -> None:
-        self.card, self.device = tools.read_card(run_dir), device
+        self.card = tools.read_card(run_dir)
+        self.device = device
         if not self.card["task"]:
             raise UserError(f"this run has data of its own, so load {run_dir / 'model.safetensors'} in your code.")
-        self.task, self.spec, name = self.card["task"], self.card.get("spec", {}), self.card["options"].get("script")
+        self.task = self.card["task"]
+        self.spec = self.card.get("spec", {})
+        name = self.card["options"].get("script")
         if name not in [file.stem for file in Path(__file__).parent.glob("*.py")]:
             raise UserError(f"{run_dir} was trained by {name}.py, which must lie beside predict.py.")
         self.script = importlib.import_module(f"{__package__}.{name}" if __package__ else name)
@@ -100,7 +103,8 @@ class TrainedModel:
         if not longest:
             for file, (width, height), logits in self.on_images(files, problems):
                 yield file, class_map(logits, height, width).cpu().numpy()
-        for file in files if longest else []:
+            return
+        for file in files:
             try:
                 own = own_size(file)
                 pixels = self.reader(shrunk(own, longest))(file)[0]
@@ -202,7 +206,8 @@ def main(args: Namespace) -> None:
         return  # under a launcher, one process does it all
     model = TrainedModel(args.run_dir, args.best, args.allow_changed_model)
     print(model.which_weights)
-    is_table, files = model.task == "regression", image_files(args.input)
+    is_table = model.task == "regression"
+    files = image_files(args.input)
     if not (args.input.is_file() if is_table else files):
         raise UserError(f"found no {'table file' if is_table else 'images'} at {args.input}.")
     problems: list[str] = []

@@ -107,6 +107,7 @@ def check_sizes(trials: Trials) -> tuple[list[Finding], int]:
         if not (one.failure or several.failure):
             one.trace.signs.discard("batchnorm")
             more = findings.between_sizes(one.trace, several.traces)
+            more = (each for each in more if findings.DRAWS not in each.causes)  # those are not dropout's
             found = of_noise + [Finding(f"without dropout and BatchNorm, {text}", causes) for text, causes in more]
     return found, PROCESSES
 
@@ -196,7 +197,7 @@ def main(args: argparse.Namespace) -> None:
         finally:
             if written := files.written_since(started, trials.opened, args.flags, Path(scratch)):
                 more = f" and {len(written) - 20:,} more" if len(written) > 20 else ""
-                print(f"It wrote these outside its trial folders: {', '.join(written[:20])}{more}")
+                print(f"Files written outside its trial folders: {', '.join(written[:20])}{more}")
     if not passed:
         sys.exit(1)
 

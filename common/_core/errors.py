@@ -21,7 +21,8 @@ class UserError(SystemExit):
 
     def __init__(self, message: str) -> None:
         super().__init__(banner(message))
-        self.message = UserError.latest = message
+        self.message = message
+        UserError.latest = message
         if not first_to_say(message):
             self.code = 1
 

@@ -35,7 +35,8 @@ def settings(args: Namespace, all_parameters_used: bool = False) -> dict[str, An
 
 
 def start(accelerator: Accelerator, args: Namespace) -> None:
-    bitwise, threads = options._own_flag(args, "bitwise"), options._own_flag(args, "bitwise_threads", 1)
+    bitwise = options._own_flag(args, "bitwise")
+    threads = options._own_flag(args, "bitwise_threads", 1)
     launch.after_accelerator(accelerator, bool(bitwise), threads)
     refuse_other_configs(options._shared_by_machines(args) | {"mixed_precision": accelerator.mixed_precision}, None)
     args._origin = {"reading": on_main(lambda: reader_version_of(Path(args.output_dir)))}

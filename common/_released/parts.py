@@ -34,7 +34,8 @@ class StopRequest:
 class Meetings(CheckIns):
     def __init__(self, accelerator: Accelerator, stop: StopRequest) -> None:
         super().__init__(accelerator.num_processes)
-        self.accelerator, self.stop = accelerator, stop
+        self.accelerator = accelerator
+        self.stop = stop
 
     def due(self) -> bool:
         return super().due() or (self.alone and self.stop.made)

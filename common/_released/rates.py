@@ -12,7 +12,9 @@ class Rates:
     """Made before a checkpoint is restored, while the groups still have their first rates."""
 
     def __init__(self, state: TrainingState, schedulers: list[Any], args: Namespace, steps: int) -> None:
-        self.args, self.steps, self.overridden = args, steps, False
+        self.args = args
+        self.steps = steps
+        self.overridden = False
         groups = [group for each in state.optimizers for group in each.param_groups]
         first = [group.get(key) for group in groups for key in ("lr", "max_lr", "initial_lr")]
         self.has_flags_rate = args.lr in first

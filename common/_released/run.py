@@ -36,7 +36,8 @@ from common.metrics import Metrics
 from common.sampling import StepSampler
 
 __path__: list[str] = []  # copied scripts import modules from under `common.run`
-_stored = _evaluation = importlib.import_module("common._released.scoring")
+_stored = importlib.import_module("common._released.scoring")
+_evaluation = _stored
 
 Batch = Any
 FOREIGN_LOADER = (
@@ -59,7 +60,8 @@ class Run:
         self.data = data
         arguments = training.accelerator_arguments(args, all_parameters_used=True)
         Adopted.adopt(accelerator, arguments | {"run_dir": Path(args.output_dir)})
-        self._plan = plan = Plan(accelerator, args, data)
+        plan = Plan(accelerator, args, data)
+        self._plan = plan
         self.schedule_steps = plan.schedule_steps
         self.last_step = plan._last_step
         processes = accelerator.num_processes
@@ -121,7 +123,9 @@ class Run:
                     self._loader_from(each.source)
         loader = self._loader_from(self._plan.loader)
         length = Length(self._plan.epochs, self.last_step, loader.length, 1)
-        self._core = accelerator._run = run = AdaptedRun(accelerator, accelerator._evaluations, state, loader, length)
+        run = AdaptedRun(accelerator, accelerator._evaluations, state, loader, length)
+        self._core = run
+        accelerator._run = run
         run.updates.rates = rates
         self.folder = run.record.folder
         self.journal = run.record.journal

@@ -26,7 +26,9 @@ class _Table:
 
 def as_frame(table: cells.Table) -> pd.DataFrame:
     frame = pd.concat([column.to_pandas() for column in table.cells], axis=1)
-    frame.index, frame.columns, frame.attrs["delimiter"] = table.lines, table.header, table.delimiter
+    frame.index = table.lines
+    frame.columns = table.header
+    frame.attrs["delimiter"] = table.delimiter
     return frame
 
 

@@ -21,7 +21,8 @@ RECIPES: options.Recipes = {"reference": dict(lr=0.01, global_batch_size=64, epo
 class NoisyWaves(Dataset):
     def __init__(self, count: int, noise: float, seed: int) -> None:
         frequency, phase = torch.rand(2, count, 1, 1, generator=torch.Generator().manual_seed(seed))
-        self.waves, self.noise = torch.sin((0.1 + 0.3 * frequency) * torch.arange(64) + 6.3 * phase), noise
+        self.waves = torch.sin((0.1 + 0.3 * frequency) * torch.arange(64) + 6.3 * phase)
+        self.noise = noise
 
     def __len__(self) -> int:
         return len(self.waves)
@@ -52,7 +53,8 @@ def main(args: Namespace) -> None:
     """Keep the lines marked KEEP: each carries a guarantee."""
     accelerator = Accelerator(**launch.settings(args))  # KEEP: one real group of processes
     launch.start(accelerator, args)  # KEEP: checks the launch, and sets the seed
-    train, validation = NoisyWaves(4096, args.noise, seed=0), NoisyWaves(512, args.noise, seed=1)
+    train = NoisyWaves(4096, args.noise, seed=0)
+    validation = NoisyWaves(512, args.noise, seed=1)
     data = Data.from_datasets(args, train=train, validation=validation)
 
     with Run(accelerator, args, data) as run:

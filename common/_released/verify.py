@@ -71,7 +71,8 @@ def size_faults(one: Trial, several: Trial) -> Iterator[str]:
 def first_other_gradient(one: Trial, several: Trial) -> str | None:
     looseness = 1 if one.results["mixed_precision"] == "no" else 30
     for update, ours in one.trace["gradients"].items():
-        theirs, whole = several.trace["gradients"].get(update, {}), norm(*ours.values())
+        theirs = several.trace["gradients"].get(update, {})
+        whole = norm(*ours.values())
         for name, gradient in ours.items():
             gap = norm(gradient - theirs.get(name, 0))
             if not gap <= looseness * TOLERANCES[update] * (norm(gradient) + 0.1 * whole):

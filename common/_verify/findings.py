@@ -11,6 +11,7 @@ from common._verify.tracing import Logged, Place, Trace
 from common._verify.values import Sketch, alike, arrays_alike, identical, shown
 
 BITWISE = "Pass bitwise=True with a micro_batch (--bitwise in the shipped scripts)."
+DRAWS = f"dropout or other random draws in the step, which follow the micro-batches. {BITWISE}"
 OWN_GENERATOR = "a data set with a generator of its own. Draw from torch, numpy.random or random, which the run seeds."
 PER_PROCESS = (
     "a score from one process's own samples, or a mean of means. Gather one value per sample with gather_for_metrics. "
@@ -47,13 +48,14 @@ def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
         ours, theirs = ([run[name] for run in trace.runs] for trace in (one, main))
         if ours != theirs:
             causes = ["a batch size or a budget that follows the number of processes. Fix it: --global-batch-size."]
-            causes += ["a count of the loop's runs, as by `islice`: those are micro-batches."] * (name == "steps")
+            if name == "steps":
+                causes.append("a count of the loop's runs, as by `islice`: those are micro-batches.")
             yield Finding(f"{name}: {listed(ours)} on one process, and {listed(theirs)} on {len(several)}", causes)
             return
     assert main.lockstep
-    for kind, text in main.lockstep.findings.items():
-        causes = {"learning rate": [SCHEDULE], "gradient": gradient_causes(one, main.lockstep.ratio, len(several))}
-        yield Finding(text, causes.get(kind, [PER_MICRO_BATCH, "weights that follow one process's own samples."]))
+    by_kind = {"learning rate": [SCHEDULE], "gradient": gradient_causes(one, main.lockstep.ratio, len(several))}
+    for kind, found in main.lockstep.findings.items():
+        yield Finding(found, by_kind.get(kind, [PER_MICRO_BATCH, "weights that follow one process's own samples."]))
     if text := first(other_gathers(one, main, tolerance)):
         noise = "random draws in evaluation, or a collate_fn whose padding or draws reach the values."
         yield Finding(text, [PER_PROCESS, noise])
@@ -75,7 +77,7 @@ def gradient_causes(one: Trace, ratio: float, processes: int) -> list[str]:
             "pass. Move them after optimizer.step(), or evaluate on a prepared loader."
         )
     elif "draws" in one.signs:
-        causes.append(f"dropout or other random draws in the step, which follow the micro-batches. {BITWISE}")
+        causes.append(DRAWS)
     if "batchnorm" in one.signs and not one.runs[-1]["bitwise"]:
         causes.append(f"BatchNorm, which normalises each micro-batch by itself. {BITWISE}")
     if causes:
@@ -154,12 +156,16 @@ def after_kill(whole: list[Trace], resumed: list[Trace], killed: Place) -> Itera
     if names:
         name = next(iter(names))
         text = differs(name, whole[0].at_end.get(name), resumed[0].at_end.get(name), "unbroken", "resumed")
-        yield Finding(f"in the end, {text}" + f". So do {', '.join(roots[1:9])}" * (len(roots) > 1), causes[:1])
+        if others := roots[1:9]:
+            text += f". These differ too: {', '.join(others)}"
+        yield Finding(f"in the end, {text}", causes[:1])
 
 
 def other_steps(whole: Trace, resumed: Trace, killed: Place) -> Iterator[str]:
     for place, steps in whole.steps.items():
-        for ours, theirs in zip(steps, resumed.steps.get(place, [{}])) if place >= killed else ():
+        if place < killed:
+            continue
+        for ours, theirs in zip(steps, resumed.steps.get(place, [{}])):
             for name in ours:
                 if ours[name] != theirs.get(name):
                     yield f"in step {place.step + 1}, {name} differs"

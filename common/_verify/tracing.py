@@ -229,10 +229,11 @@ def gathered_rows(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value.astype(np.float64))
     if isinstance(value, Tensor):
-        table = value.detach().to_dense().reshape(len(value) if value.ndim else 1, -1) if value.numel() else None
-        if table is not None:
-            table = table[:, :: 1 + table.shape[1] // (WIDEST_ROW + 1)].double().numpy().copy()
-            yield path, table if value.ndim else table.item()
+        if value.ndim == 0:
+            yield path, float(value.item())
+        elif value.numel():
+            table = value.detach().to_dense().reshape(len(value), -1)
+            yield path, table[:, :: 1 + table.shape[1] // (WIDEST_ROW + 1)].double().numpy().copy()
     elif isinstance(value, int | float):
         yield path, float(value)
     elif hasattr(value, "items"):

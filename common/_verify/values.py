@@ -43,6 +43,9 @@ class Sketch(NamedTuple):
 class Timing(float):
     """What the script has read from a clock, or computed from that. It differs in any two runs."""
 
+    def __round__(self, digits: Any = None) -> Any:
+        return super().__round__() if digits is None else Timing(super().__round__(digits))
+
 
 def stays_a_timing(name: str) -> Callable[..., Any]:
     def method(self: Timing, *others: Any) -> Any:
@@ -55,9 +58,6 @@ def stays_a_timing(name: str) -> Callable[..., Any]:
 for _operation in "add sub mul truediv floordiv mod pow".split():
     setattr(Timing, f"__{_operation}__", stays_a_timing(f"__{_operation}__"))
     setattr(Timing, f"__r{_operation}__", stays_a_timing(f"__r{_operation}__"))
-Timing.__round__ = lambda self, digits=None: (
-    round(float(self)) if digits is None else Timing(round(float(self), digits))
-)  # type: ignore[method-assign, assignment, misc]
 
 
 def mark_clocks(is_own_file: Callable[[str], bool]) -> None:

@@ -24,7 +24,9 @@ def examples(split: Split, chosen: np.ndarray) -> str:
 
 
 def flat_images(data: Data, counts: Counts) -> Iterator[Finding]:
-    for split in [data.train, *data.evaluation] if "trait_contrast" in data.train.arrays else []:
+    if "trait_contrast" not in data.train.arrays:
+        return
+    for split in data.train, *data.evaluation:
         contrast = split.arrays["trait_contrast"][split.rows]
         if (flat := contrast == 0).mean() > 0.02:
             alike = len(np.unique(split.arrays["trait_hash"][split.rows][flat])) == 1
@@ -42,7 +44,8 @@ def flat_images(data: Data, counts: Counts) -> Iterator[Finding]:
 def classes_in_common(data: Data, counts: Counts) -> Iterator[Finding]:
     if data.task == "regression":
         return
-    names, trained = data.spec["classes"], counts["train"][1:] > 0
+    names = data.spec["classes"]
+    trained = counts["train"][1:] > 0
     if data.task == "segmentation" and trained.sum() < 2:
         yield Finding("the training masks hold fewer than two classes.", fatal=True)
     for split in data.evaluation:
@@ -107,11 +110,11 @@ def uneven_classes(data: Data, counts: Counts) -> Iterator[Finding]:
 
 
 def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
-    for split in data.evaluation if "trait_hash" in data.train.arrays else []:
-        trained, scored = (
-            np.sort(data.train.arrays["trait_hash"][data.train.rows]),
-            split.arrays["trait_hash"][split.rows],
-        )
+    if "trait_hash" not in data.train.arrays:
+        return
+    for split in data.evaluation:
+        trained = np.sort(data.train.arrays["trait_hash"][data.train.rows])
+        scored = split.arrays["trait_hash"][split.rows]
         if (seen := trained[np.searchsorted(trained, scored) % len(trained)] == scored).any():
             yield Finding(
                 f"{seen.sum():,} of the {len(split):,} {split.name} samples are also in the training split, which "

@@ -9,7 +9,8 @@ import numpy as np
 
 class Side:
     def __init__(self, rows: np.ndarray, classes_in: Callable[[int], list[int]]) -> None:
-        self.rows, self.classes_in = rows, classes_in
+        self.rows = rows
+        self.classes_in = classes_in
         self.counts = Counter(label for row in rows.tolist() for label in classes_in(row))
 
     def rarest_count(self, row: int) -> float:
@@ -31,7 +32,8 @@ def spread_classes(targets: np.ndarray, kept: np.ndarray, held: np.ndarray) -> N
     def classes_in(row: int) -> list[int]:
         return np.flatnonzero(np.bincount(np.ravel(targets[row]) + 1)[1:]).tolist()  # -1 is unlabelled
 
-    training, validation = Side(kept, classes_in), Side(held, classes_in)
+    training = Side(kept, classes_in)
+    validation = Side(held, classes_in)
     fill_gaps(training, validation, may_drain=True)
     fill_gaps(validation, training, may_drain=False)
 
@@ -45,6 +47,7 @@ def fill_gaps(needy: Side, giver: Side, may_drain: bool) -> None:
         # In return goes the sample that is missed least.
         spare = int(np.argmax([needy.rarest_count(row) for row in needy.rows.tolist()]))
         if offer is not None and needy.rarest_count(needy.rows[spare]) > 1:
-            given, returned = giver.rows[offer], needy.rows[spare]
+            given = giver.rows[offer]
+            returned = needy.rows[spare]
             needy.put(spare, given)
             giver.put(offer, returned)

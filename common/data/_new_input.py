@@ -50,15 +50,18 @@ def read_rows(
     """Yields chunks: the header, the file's columns with their numbers spelt plainly, and the model's features."""
     from common.data._tabular import cells, columns, numbers  # pandas is slow to import
 
-    used, problems, first = card["spec"]["columns"], list[str](), True
+    used = card["spec"]["columns"]
+    problems: list[str] = []
+    first = True
     numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
     for table in cells.read_chunks(path, list(numeric), encoding):
         decimal = table.decimal_mark(decimal)
         typing = columns.Typing(table, decimal, [*missing, *card["options"].get("missing", [])], problems)
         typed = {column["name"]: typing.read(column) for column in used}
         refuse_if_any(problems, "fix these cells, or name them in --missing:")
-        for note in columns.mostly_unseen(typed, used, str(path)) if first else []:
-            warn(note)
+        if first:
+            for note in columns.mostly_unseen(typed, used, str(path)):
+                warn(note)
         texts = [column.to_pandas() for column in table.cells]
         for index, name in enumerate(table.header):
             if numeric.get(cells.key(name), decimal == ","):

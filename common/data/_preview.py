@@ -20,7 +20,9 @@ def draw(data: Data, args: Namespace) -> bytes:
 
 
 def draw_images(figure: Figure, data: Data, args: Namespace) -> None:
-    masked, names, targets = data.task == "segmentation", data.spec["classes"], data.train.arrays["targets"]
+    masked = data.task == "segmentation"
+    names = data.spec["classes"]
+    targets = data.train.arrays["targets"]
     keys = (
         np.unique(np.linspace(0, len(data.train) - 1, SAMPLES, dtype=int))
         if masked
@@ -43,7 +45,8 @@ def draw_images(figure: Figure, data: Data, args: Namespace) -> None:
         if masked
         else list(data.summary["class_counts"].values())
     )
-    ranked, half = np.argsort(amounts, kind="stable")[::-1].tolist(), _panels.MOST_BARS // 2
+    ranked = np.argsort(amounts, kind="stable")[::-1].tolist()
+    half = _panels.MOST_BARS // 2
     shown = ranked if len(ranked) <= 2 * half else ranked[:half] + ranked[-half:]
     axes = right.subplots()
     bars = [(_panels.short(names[index]), amounts[index]) for index in shown]
@@ -62,11 +65,11 @@ def in_turn(labels: np.ndarray) -> np.ndarray:
 def draw_table(figure: Figure, data: Data) -> None:
     from common.data._tabular.columns import widths
 
-    rows, target, columns = data.train.rows[:2000], data.spec["target"], data.spec["columns"]
-    features, values = (
-        data.train.arrays["inputs"][rows],
-        data.train.arrays["targets"][rows] * target["std"] + target["mean"],
-    )
+    rows = data.train.rows[:2000]
+    target = data.spec["target"]
+    columns = data.spec["columns"]
+    features = data.train.arrays["inputs"][rows]
+    values = data.train.arrays["targets"][rows] * target["std"] + target["mean"]
     figure.suptitle(f"{_panels.short(target['name'])} against the first columns, in {len(rows):,} training rows")
     figure.add_subplot(3, 4, 1, title=_panels.short(target["name"]), ylabel="rows").hist(values, 30)
     blocks = np.split(features, np.cumsum(widths(columns)), axis=1)

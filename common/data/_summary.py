@@ -30,7 +30,8 @@ def count_classes(split: Split, classes: int) -> np.ndarray:
 
 
 def describe(data: Data, by_split: Counts, origins: dict[str, str], skipped: list[str]) -> dict[str, Any]:
-    splits, spec = [data.train, *data.evaluation], data.spec
+    splits = [data.train, *data.evaluation]
+    spec = data.spec
     summary: dict[str, Any] = {
         "splits": {split.name: len(split) for split in splits},
         "origins": {

@@ -38,7 +38,9 @@ class Writer:
         """Forgets the samples."""
         for file in self.files.values():
             file.close()
-        self.files, self.layout, self.content = {}, {}, hashlib.sha256()
+        self.files = {}
+        self.layout = {}
+        self.content = hashlib.sha256()
 
     def require_room(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free
@@ -120,7 +122,8 @@ def find_any_version(identity: list[Any]) -> Path | None:
 def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
     """`identity` says which data and how it is decoded; `version` changes whenever its files do."""
     home = _home(identity)
-    entry, partial = home / f"version-{version}", home / "partial"
+    entry = home / f"version-{version}"
+    partial = home / "partial"
     if _is_whole(entry):  # without the lock, which a read-only cache cannot give
         return entry
     try:
@@ -147,8 +150,9 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
 
 def open_entry(entry: Path, show_notes: bool) -> tuple[dict[str, Arrays], dict[str, Any], str]:
     index = json.loads((entry / "index.json").read_bytes())
-    for note in index["notes"] if show_notes else []:
-        warn(note)
+    if show_notes:
+        for note in index["notes"]:
+            warn(note)
     stored = {
         split: {
             key: np.asarray(np.memmap(entry / f"{split}.{key}", dtype, mode="r")).reshape(-1, *shape)

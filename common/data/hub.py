@@ -135,8 +135,9 @@ def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> 
         named = folders.name_splits(loaded)
         if not named:
             raise UserError(f"{source} has no train split; it has: {', '.join(loaded)}.")
-        for name in loaded.keys() - named.keys() if writer else ():
-            writer.skip(name, f"the split {name} of {source} is left out.")  # type: ignore[union-attr]
+        if writer:
+            for name in loaded.keys() - named.keys():
+                writer.skip(name, f"the split {name} of {source} is left out.")
         yield {named[name]: rows for name, rows in loaded.items() if name in named}
 
 

@@ -41,7 +41,8 @@ def load_table(args: Namespace) -> Data:
 
 def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
     """Reads data to score a run on: `card` is its model.json. All splits are whole, and in `evaluation`."""
-    spec, task = card["spec"], card["task"]
+    spec = card["spec"]
+    task = card["task"]
     options = ReadOptions.of(args, card.get("reading", 1), spec)
     if task == "classification":
         stored, record = _images(options, spec["channels"], len(spec["classes"]))
@@ -130,7 +131,8 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
     if options.model_spec:
         return _whole(options, task, stored, record)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *cut_splits(stored, options)))
-    data.task, data.reader_version = task, options.reader_version
+    data.task = task
+    data.reader_version = options.reader_version
     data.summary = on_main(lambda: _inspect(data, options, record))
     if _own_flag(args, "check_data"):
         on_main(lambda: _write_check(data, args))

@@ -21,7 +21,8 @@ def map_samples(
     function: Callable[..., Any], items: Iterable[Item], total: int, doing: str, chunk: int
 ) -> Iterator[tuple[Item, Any]]:
     """Yields each item with `function(*item)`, or with the ValueError that it raised."""
-    cores, remaining = available_cores(), iter(items)
+    cores = available_cores()
+    remaining = iter(items)
     progress = Progress(total, unit="image")
     progress.say(f"{doing} {total:,} images on {cores} cores")
     pending: deque[tuple[list[Item], Future[list[Any]]]] = deque()

@@ -125,7 +125,8 @@ class _FullMasks(Sequence[Tensor]):
             return _FullMasks(self.arrays, self.rows[index])
         if "packed" not in self.arrays:
             return torch.tensor(self.arrays["targets"][self.rows[index]], dtype=torch.long)
-        (start, end), shape = self.arrays["packed_span"][self.rows[index]], self.arrays["full_shape"][self.rows[index]]
+        start, end = self.arrays["packed_span"][self.rows[index]]
+        shape = self.arrays["full_shape"][self.rows[index]]
         mask = np.frombuffer(zlib.decompress(self.arrays["packed"][start:end].tobytes()), np.int16)
         return torch.from_numpy(mask.reshape(shape).astype(np.int64))
 
@@ -200,7 +201,8 @@ def cut_splits(stored: dict[str, Arrays], args: Namespace | ReadOptions) -> tupl
 def _hold_out(rows: np.ndarray, share: float, source: str) -> tuple[np.ndarray, np.ndarray]:
     if len(rows) < 2:
         raise UserError(f"{source} has one sample: too few to train on some and evaluate on others.")
-    order, kept = _shuffled(rows), len(rows) - min(len(rows) - 1, max(1, round(len(rows) * share)))
+    order = _shuffled(rows)
+    kept = len(rows) - min(len(rows) - 1, max(1, round(len(rows) * share)))
     return order[:kept], order[kept:]
 
 
@@ -209,7 +211,8 @@ def _limited(split: Split, limit: int | None) -> Split:
         return split
     if limit > len(split):
         warn(f"the limit is {limit:,}, but the {split.name} split has only {len(split):,} samples. Using them all.")
-    rows, targets = split.rows, split.arrays["targets"]
+    rows = split.rows
+    targets = split.arrays["targets"]
     if targets.ndim == 1 and targets.dtype.kind == "i":
         labels = targets[rows]
         if np.count_nonzero(np.diff(labels)) < len(np.unique(labels)):

@@ -98,8 +98,8 @@ class Loader(DataLoader):
         refuse_unsuitable(source)
         vars(self).update(vars(source))
         self.iterate = iterate
-        self.fetcher = fetcher = Fetcher(source)
-        self.new_shard = lambda: Shard(source, fetcher, prepare)
+        self.fetcher = Fetcher(source)
+        self.new_shard = lambda: Shard(source, self.fetcher, prepare)
         self.idle_shards = [self.new_shard()]
         self.order = 0  # a checksum of the latest loop's first batch, which the processes compare
         self.length_was_read = False

@@ -47,8 +47,11 @@ def draw_report(
     drawn = [name for name in dict.fromkeys(logged) if not re.fullmatch(r"lr(_\d+)?", name)]
     names = sorted(drawn, key=lambda name: (name != "loss", name != headline))
     lines = math.ceil(len(names) / MOST_COLUMNS)
-    heights = [3.85 + 3 * (lines - 1)] * bool(names) + [6.15] * bool(panel)
-    options, title = results["options"], results.get("script", "")
+    heights = [3.85 + 3 * (lines - 1)] if names else []
+    if panel:
+        heights.append(6.15)
+    options = results["options"]
+    title = results.get("script", "")
     if {"script", "recipe"} <= options.keys() and "data" in results:
         title = f"{options['script']} ({options['recipe']} recipe) on {results['data'][-70:]}"
     if scores := scalars(results.get(split, {})):
@@ -89,7 +92,8 @@ def evened(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
     for (step, value), span in zip(points, spans):
         if joined and min(span, joined[-1][2]) < enough:
             _, earlier, earlier_span = joined.pop()
-            value, span = (value * span + earlier * earlier_span) / (span + earlier_span), span + earlier_span
+            value = (value * span + earlier * earlier_span) / (span + earlier_span)
+            span = span + earlier_span
         joined.append((step, value, span))
     return [(step, value) for step, value, _ in joined]
 

@@ -112,7 +112,8 @@ def launch_faults(accelerator: Accelerator) -> list[str]:
 
 def check_tracker(name: object) -> None:
     """Accelerate drops a tracker that is not installed without a word."""
-    for each in name if isinstance(name, list) else [name]:
+    names = name if isinstance(name, list) else [name]
+    for each in names:
         if isinstance(each, str) and each != "all" and each not in map(str, get_available_trackers()):
             if each not in LOGGER_TYPE_TO_CLASS:
                 raise UserError(f"there is no tracker {each}. Choose from {', '.join(LOGGER_TYPE_TO_CLASS)}.")
@@ -133,7 +134,8 @@ def check_gpus() -> None:
 
 def tune_gpus(bitwise: bool) -> None:
     torch.backends.cudnn.benchmark = not bitwise  # its choice depends on timings
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = not bitwise
+    torch.backends.cuda.matmul.allow_tf32 = not bitwise
+    torch.backends.cudnn.allow_tf32 = not bitwise
     if bitwise:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

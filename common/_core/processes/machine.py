@@ -45,7 +45,8 @@ def tune_for_cpu_training() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory, or every step page-faults its activations in again. The largest blocks are given back.
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 2**25)

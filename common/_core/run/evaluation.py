@@ -34,7 +34,8 @@ class Evaluations:
         prepared = self.prepared
         position = prepared.position
         updates = position.updates
-        order = noise = randomness.evaluation_loop(prepared.seed, updates, position.readings)
+        order = randomness.evaluation_loop(prepared.seed, updates, position.readings)
+        noise = order
         position.readings += 1
         if seeds := randomness.seeds_set_since():
             order = randomness.seeded_evaluation_loop(prepared.seed)  # a script may seed each rank in its own way

@@ -28,7 +28,7 @@ def writing(path: Path) -> Iterator[Path]:
         partial.replace(path)
         sync(path.parent)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Mend that, then run the same command again.") from None
+        raise UserError(f"cannot write {path}: {error.strerror}. Fix that, then run the same command again.") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

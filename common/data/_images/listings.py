@@ -82,7 +82,8 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
     splits = {split: folders.inside_double(folder) for split, folder in folders.split_folders(top).items()}
     counts: dict[str, dict[Path, int]] = {}
     for split, split_folder in splits.items():
-        counts[split], writer.origins[split] = {}, str(split_folder)
+        counts[split] = {}
+        writer.origins[split] = str(split_folder)
         for folder in folders.subfolders(split_folder):
             kinds = Counter(file.suffix.lower() for file in folders.walk(folder, above=(root.resolve(),)))
             if count := sum(kinds.pop(suffix, 0) for suffix in folders.IMAGE_SUFFIXES):

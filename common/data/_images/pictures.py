@@ -57,7 +57,8 @@ def read_image(
         if strict:
             require_whole(image)
         deep = strict and is_deep(image)  # asked first: looking for a PNG's orientation decodes it
-        full_size, turn = upright_size(image), orientation(image)
+        full_size = upright_size(image)
+        turn = orientation(image)
         if deep:
             if pixel_range is None:
                 raise NeedsRange("it has more than 8 bits, and the training images had not. Convert it as they were")
@@ -91,7 +92,8 @@ def common_range(extremes: Iterable[list[float] | None]) -> list[float] | None:
     """From the least value to the greatest, unless a few hot pixels would leave the rest in the dark."""
     if not len(table := np.array([each for each in extremes if each])):
         return None
-    (least, low), (high, greatest) = table[:, :2].min(0).tolist(), table[:, 2:].max(0).tolist()
+    least, low = table[:, :2].min(0).tolist()
+    high, greatest = table[:, 2:].max(0).tolist()
     return [low, high] if 0 < 4 * (high - low) < greatest - least else [least, greatest]
 
 
@@ -153,9 +155,9 @@ def scaled_picture(values: np.ndarray, black: float, white: float) -> Image.Imag
 def eight_bit(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        return scaled_picture(
-            values, 0, 65535 if image.mode != "F" or values.max() > 255 else 1 if values.max() <= 1 else 255
-        )
+        if image.mode != "F" or values.max() > 255:
+            return scaled_picture(values, 0, 65535)
+        return scaled_picture(values, 0, 1 if values.max() <= 1 else 255)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -81,7 +81,10 @@ def extremes_of(*sample: Any) -> list[float] | None:
 
 
 def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], options: ReadOptions) -> None:
-    scoring, problems, cut, unknown = bool(options.model_spec), [], 0.0, set()
+    scoring = bool(options.model_spec)
+    problems = []
+    cut = 0.0
+    unknown = set()
     ids = {name: index for index, name in enumerate(spec["classes"])}
     by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
     pixels = {key: value for key, value in spec.items() if key != "classes"}
@@ -111,7 +114,9 @@ def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], optio
 
 def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
     """The pixels, and the share of the picture that was cut away."""
-    (_, _, image, label), (width, height), channels = sample, spec["image_size"], spec["channels"]
+    _, _, image, label = sample
+    width, height = spec["image_size"]
+    channels = spec["channels"]
     crop = spec.get("resize") != "stretch"
     if label is None or not 0 <= label < classes:
         raise ValueError("its label is missing or is not one of the classes")
@@ -121,7 +126,8 @@ def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) 
         return image, 0
     else:
         picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
-        own, picture = picture.size, ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
+        own = picture.size
+        picture = ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
         pixels = np.asarray(picture).reshape(height, width, channels)
     ratio = own[0] * height / (own[1] * width)
     return pixels, crop * (1 - min(ratio, 1 / ratio))

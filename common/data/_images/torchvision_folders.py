@@ -48,7 +48,8 @@ def read_cifar(root: Path) -> Found | None:
     folder = next((f for f in (root / "cifar-100-python", root) if (f / "meta").is_file()), None)
     if folder is None:
         return None
-    splits, classes = {}, []
+    splits = {}
+    classes = []
     for name in ("meta", "train", "test"):
         try:
             with (folder / name).open("rb") as file:
@@ -70,7 +71,8 @@ def read_idx(root: Path) -> Found | None:
         return None
     splits = {}
     for split, prefix in ("train", "train"), ("test", "t10k"):
-        images, labels = idx_array(folder, f"{prefix}-images?idx3"), idx_array(folder, f"{prefix}-labels?idx1")
+        images = idx_array(folder, f"{prefix}-images?idx3")
+        labels = idx_array(folder, f"{prefix}-labels?idx1")
         if len(images) != len(labels):
             raise UserError(f"{folder} has {len(images):,} {prefix} images but {len(labels):,} labels.")
         splits[split] = images[..., None], labels

@@ -27,7 +27,8 @@ def read_classes(path: Path, encoding: str | None = None) -> tuple[list[str], Co
     with open_text(path, encoding) as file:
         lines = [folders.clean(line.strip(" \t\r\n\xa0\x1a\ufeff")) for line in file]
     lines = [line for line in lines if line and not line.startswith("# ")]
-    names, colours = [], {}
+    names = []
+    colours = {}
     gap = r"[\s,;:]+"
     rgb = rf"(?:(?P<r>\d+){gap}(?P<g>\d+){gap}(?P<b>\d+)|#(?P<hex>[0-9a-fA-F]{{6}}))"
     for index, line in enumerate(lines):
@@ -54,7 +55,8 @@ def read_ids(
     with opened(file) as image:
         if image.format in ("JPEG", "MPO") and threshold is None:
             raise ValueError("a mask saved as JPEG has lost its ids; if it is binary, pass --mask-threshold 128")
-        turned, mask = orientation(image) != 1, ImageOps.exif_transpose(image)
+        turned = orientation(image) != 1
+        mask = ImageOps.exif_transpose(image)
         mask = mask.convert("RGBA").getchannel("A") if alpha else mask
         if threshold is not None:
             values = np.asarray(mask) if mask.mode[0] in "IF" else np.asarray(mask.convert("RGB")).max(2)
@@ -108,7 +110,8 @@ def palette_ids(mask: Image.Image, classes: int, colours: Colours) -> np.ndarray
     palette[: len(entries)] = entries
     # Optimisers and GIF writers renumber a grey image's values, so there the greys are the ids.
     # A palette for display has colours, or greys far apart, and there the indices are.
-    greys, used = palette[:, 0], np.unique(indices)
+    greys = palette[:, 0]
+    used = np.unique(indices)
     distinct_greys = (palette == greys[:, None]).all() and len(np.unique(greys[used])) == len(used)
     renumbered = distinct_greys and ((greys <= max(classes, 63)) | (greys == VOID)).all()
     ids = greys[indices] if renumbered else indices
@@ -147,7 +150,8 @@ class Labelling:
 
     def labels(self, ids: np.ndarray) -> np.ndarray:
         table = np.full(LARGEST_ID + 1, UNKNOWN, np.int16)
-        table[self.mask_ids], table[self.ignored] = self.indices or np.arange(len(self.mask_ids)), IGNORE
+        table[self.mask_ids] = self.indices or np.arange(len(self.mask_ids))
+        table[self.ignored] = IGNORE
         labels = table[ids]
         if labels.min() == UNKNOWN:
             stray = ids[labels == UNKNOWN].min()

@@ -66,8 +66,9 @@ def find_pairs(
     files = (
         [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)] if root.is_dir() else []
     )
+    layouts = [Layout("--images and --masks", images, masks)] if images and masks else LAYOUTS
     for top in dict.fromkeys([root, *folders.wrappers(root)]):
-        for layout in [Layout("--images and --masks", images, masks)] if images and masks else LAYOUTS:
+        for layout in layouts:
             prefix = "" if top == root else f"{top.relative_to(root)}/"
             found_masks = matching(prefix, layout.masks, files)
             taken = {name for names in found_masks.values() for name in names}
@@ -95,7 +96,8 @@ def matching(prefix: str, pattern: str, files: list[str]) -> Found:
     expression = re.escape(prefix)
     for piece in re.split(r"(\{id\}|\{split\}|\*\*/|\*)", stem):
         if piece in ("{id}", "{split}"):
-            name, text = piece[1:-1], ".*?" if piece == "{id}" else "[^/]+?"
+            name = piece[1:-1]
+            text = ".*?" if piece == "{id}" else "[^/]+?"
             expression += f"(?P={name})" if f"(?P<{name}>" in expression else f"(?P<{name}>{text})"
         else:
             expression += {"**/": "(?:.*/)?", "*": "[^/]*"}.get(piece, re.escape(piece))

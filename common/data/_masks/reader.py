@@ -30,8 +30,10 @@ ReadIds = Callable[[File], tuple[np.ndarray, bool]]
 
 def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     problems: list[str] = []
-    images, mask_pattern = options.images, options.masks
-    layout, top = None, source
+    images = options.images
+    mask_pattern = options.masks
+    layout = None
+    top = source
     with contextlib.ExitStack() as stack:
         if not images and hub.is_dataset(source):
             listing = from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), options, writer)
@@ -47,7 +49,8 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             "channels": 3,
             **({"pixel_range": measure_range(*listing)} if deep and options.strict else {}),
         }
-        (samples, total), size = listing, spec["image_size"]
+        samples, total = listing
+        size = spec["image_size"]
         writer.require_room(total * size[0] * size[1] * 5)
         read = functools.partial(read_sample, size, spec.get("pixel_range"), options.strict, read_ids, labelling)
         for (split, name, *_), arrays in parallel.map_samples(
@@ -68,7 +71,8 @@ def survey(
 ) -> tuple[ReadIds, masks.Labelling, bool]:
     """What an id means depends on all the masks, so they are read once before they are decoded."""
     names, colours, by_id = classes.listed(top, options.encoding) if isinstance(top, Path) else ([], {}, {})
-    threshold, (samples, total) = options.mask_threshold, listing
+    threshold = options.mask_threshold
+    samples, total = listing
     for alpha in False, True:
         read_ids = functools.partial(masks.read_ids, names=names, colours=colours, threshold=threshold, alpha=alpha)
         surveyed = parallel.map_samples(functools.partial(look_at, read_ids), samples(), total, "Checking", 8)

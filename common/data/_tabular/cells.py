@@ -84,7 +84,8 @@ class Table:
     def plain_numbers(self, name: str, decimal: str) -> np.ndarray | None:
         """The fast way, for a column with nothing but bare numbers and empty cells."""
         if (name, decimal) not in self._plain:
-            self._plain[name, decimal], cells = None, self.columns[name]
+            self._plain[name, decimal] = None
+            cells = self.columns[name]
             if decimal == ",":  # a point is then a thousands separator, which must fail
                 cells = pc.replace_substring(pc.replace_substring(cells, ".", "x"), ",", ".")
             for gaps in False, True:

@@ -29,7 +29,9 @@ class Typing:
     """Reads one file's columns. Cells that are not what their column needs go to `problems`."""
 
     def __init__(self, table: Table, decimal: str, missing: Sequence[str], problems: list[str]) -> None:
-        self.table, self.decimal, self.problems = table, decimal, problems
+        self.table = table
+        self.decimal = decimal
+        self.problems = problems
         self.missing = {cells.key(value) for value in missing}
         self.missing_numbers: Any = numbers.parse(pd.Series(list(missing), dtype=str), ".") if missing else []
 
@@ -41,7 +43,8 @@ class Typing:
         return texts, gaps.to_numpy(), encoded.indices.to_numpy()
 
     def report(self, name: str, wrong: np.ndarray, kind: str) -> None:
-        unit, rows = "line" if self.table.delimiter else "row", np.flatnonzero(wrong)
+        unit = "line" if self.table.delimiter else "row"
+        rows = np.flatnonzero(wrong)
         for row in rows[:MOST_LISTED].tolist():
             cell = self.table.columns[name][row].as_py()[:40]
             self.problems.append(
@@ -63,7 +66,7 @@ class Typing:
             values = parsed[rows]
         return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
 
-    def categories(self, name: str, whole_numbers: bool, words_are_values: bool) -> pd.Categorical:
+    def categories(self, name: str, whole_numbers: bool, words_are_values: bool = False) -> pd.Categorical:
         """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap.
         With `words_are_values`, NA may be North America, so only an empty cell and --missing make a gap."""
         texts, gaps, rows = self.distinct(name)

@@ -31,7 +31,8 @@ def parse(cells: pd.Series, decimal: str) -> np.ndarray:
 
 def likelier_mark(cells: pd.Series, delimiter: str, origin: str) -> str:
     """The decimal mark under which more cells are numbers. Where both fit but disagree, only the user knows."""
-    point, comma = parse(cells, "."), parse(cells, ",")
+    point = parse(cells, ".")
+    comma = parse(cells, ",")
     if lead := np.isnan(comma).sum() - np.isnan(point).sum():
         return "." if lead > 0 else ","
     doubtful = cells[np.abs(point - comma) > 0]

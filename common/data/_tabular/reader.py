@@ -26,7 +26,10 @@ Typed = dict[str, Values]  # by column; "" holds each row's number in its file
 def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     if not options.target:
         raise UserError(f"say which column of {source} to predict, with --target COLUMN.")
-    target, spec, problems, notes = cells.key(options.target), options.model_spec, list[str](), list[str]()
+    target = cells.key(options.target)
+    spec = options.model_spec
+    problems: list[str] = []
+    notes: list[str] = []
     parts = [
         (split, columns.Typing(table, table.decimal_mark(options.decimal), options.missing or [], problems))
         for split, table in read_parts(source, options, writer)
@@ -57,7 +60,8 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
 
 def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, notes: list[str]) -> list[Column]:
     """Whether each column holds numbers, dates or categories, going by the first file."""
-    first, dropped = parts[0][1], {cells.key(name) for name in [*options.drop, options.target]}
+    first = parts[0][1]
+    dropped = {cells.key(name) for name in [*options.drop, options.target]}
     for split, other in parts[1:]:
         if split == parts[0][0] and (
             odd := sorted((other.table.columns.keys() ^ first.table.columns.keys()) - dropped)
@@ -66,7 +70,8 @@ def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, 
                 f"{first.table.origin} and {other.table.origin} are different tables: only one has {a_few(odd)}. "
                 "Give --data the one to use."
             )
-    codes, kinds = set(map(cells.key, options.categorical)), list[Column]()
+    codes = set(map(cells.key, options.categorical))
+    kinds: list[Column] = []
     for name in (name for name in first.table.columns if name not in dropped):
         if name not in codes and first.is_numeric(name):
             kinds.append({"name": name})
@@ -90,7 +95,9 @@ def typed_splits(parts: list[tuple[str, columns.Typing]], kinds: list[Column], w
     pieces: dict[str, list[Typed]] = {}
     progress = Progress(len(parts) * len(kinds), unit="column")
     for split, typing in parts:
-        table, target, typed = typing.table, kinds[-1]["name"], {}
+        table = typing.table
+        target = kinds[-1]["name"]
+        typed = {}
         if absent := [kind["name"] for kind in kinds if kind["name"] not in table.columns]:
             raise UserError(f"{table.origin} has no column {a_few(absent)}.")
         if pd.Series([cells.key(next(iter(table.columns.values()))[-1].as_py())]).str.fullmatch(TOTALS).any():
@@ -118,7 +125,8 @@ def joined(pieces: list[Values]) -> Values:
 def fit_spec(
     train: Typed, rows: np.ndarray, kinds: list[Column], target: str, keep_constant: bool, notes: list[str]
 ) -> dict:
-    fitted, suspects = [], [columns.suspect_code(target, train[target])]
+    fitted = []
+    suspects = [columns.suspect_code(target, train[target])]
     for kind in kinds:
         values = train[kind["name"]][rows]
         if column := columns.fit(kind, values, keep_constant, notes):
