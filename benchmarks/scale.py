@@ -1,4 +1,7 @@
-"""What a step, a check-in, a save and a resume send: the collectives, and the bytes that one process puts into them."""
+"""What a step, a check-in, a save and a resume send: the collectives, and the bytes that one process puts into them.
+
+Then how often the host waits for the device in a step, on two pretended GPUs.
+"""
 
 import json
 import math
@@ -12,7 +15,7 @@ import torch
 from torch import nn
 from torch.profiler import profile
 from torch.utils.data import DataLoader, TensorDataset
-from watch import launcher
+from watch import ROOT, launcher
 
 from common import Accelerator
 from common.tools import table
@@ -71,6 +74,15 @@ def worker(folder: Path) -> None:
         (folder / "row.json").write_text(json.dumps({"processes": int(os.environ["WORLD_SIZE"])} | cells))
 
 
+def count_waits() -> dict[str, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, str(ROOT / "tests/groups.py"), "pretend/gpu_waits", folder, "2"]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(Path(folder, "waits.json").read_text())
+
+
 def main() -> None:
     rows = []
     for processes in PROCESSES:
@@ -80,6 +92,7 @@ def main() -> None:
                 sys.exit(done.stderr)
             rows.append(json.loads(Path(folder, "row.json").read_text()))
     print(f"{table(rows)}\n\nCollectives / bytes. Plain DDP's step is 1 / {4 * WIDTH**2:,}, the size of the weights.")
+    print(f"\n{table([{'in a step of': name, 'waits': count} for name, count in count_waits().items()])}")
 
 
 if __name__ == "__main__":
