@@ -1,4 +1,5 @@
 PYTHON ?= python3
+LOOPS ?= 300
 BIN := .venv/bin
 LAUNCH := $(BIN)/accelerate launch --config_file accelerate_configs/cpu.yaml
 
@@ -16,9 +17,9 @@ demo: .venv/installed-test
 test: .venv/installed-test
 	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
 
-# One at a time: some of these wait for timeouts.
 test-slow: .venv/installed-test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not alone" -n 2 --dist loadfile
+	$(BIN)/pytest -m alone
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -32,6 +33,7 @@ bench: .venv/installed-bench
 
 faults: .venv/installed-test
 	$(BIN)/python benchmarks/faults.py $(ARGS)
+	$(BIN)/python tests/generated/compare.py $(LOOPS)
 
 # It installs nothing, so it lays the package out as an installation would.
 gpu-check:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import random
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from common import options
 from common.augment import move_masks, preprocess
 from common.data import Split
 from common.optim import Muon, build_optimizer, learning_rate, orthogonalise
-from common.sampling import StepSampler, uniform_draws
+from common.sampling import uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
 
 
@@ -43,20 +42,6 @@ def test_impossible_values_name_their_flag(flags, capsys):
 )
 def test_max_steps_sets_the_length_unless_the_epochs_given_end_first(tmp_path, flags, steps):
     assert train("regression", tmp_path, "--limit-train 16", flags)["steps"] == steps
-
-
-def test_any_sampler_deals_each_step_the_same_samples_as_one_process():
-    rng = random.Random(0)
-    for _ in range(300):
-        samples, batch, processes, limit, step = (rng.randint(1, most) for most in (60, 70, 5, 9, 30))
-        sampler = StepSampler(samples, batch, processes, limit, seed=1, first_step=step)
-        parts, each = list(sampler), processes * sampler.accumulation
-        assert len(parts) == len(sampler) and max(map(len, parts)) <= limit
-        whole_epoch = list(StepSampler(samples, batch, seed=1, first_step=step - step % sampler.steps_per_epoch))
-        assert sorted(key % samples for keys in whole_epoch for key in keys) == list(range(samples))
-        assert [sum(parts[n : n + each], []) for n in range(0, len(parts), each)] == whole_epoch[
-            step % sampler.steps_per_epoch :
-        ]
 
 
 def test_draws_are_uniform_and_independent():

@@ -147,6 +147,7 @@ def test_one_process_on_a_terminal_uses_every_core_draws_a_bar_and_saves_on_ctrl
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_every_way_of_stopping_saves_one_step_and_the_next_start_goes_on_from_it(tmp_path):
     folder, step = tmp_path / "run", 0
     command = launch_command(2, script_file("regression"), ENDLESS, "--checkpoint-period 1000 --output-dir", folder)

@@ -28,7 +28,7 @@ from helpers import (
     words,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 TABLE = "a,y\n" + "".join(f"{n % 17},{3 * (n % 17) + n % 3}\n" for n in range(500))
 FLAGS = "--data table.csv --target y --global-batch-size 8 --output-dir run"

@@ -5,7 +5,7 @@ import os
 import pytest
 from helpers import ROOT, launch_command, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 @pytest.mark.parametrize(

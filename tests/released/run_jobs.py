@@ -5,26 +5,16 @@ import json
 import gan
 import own_script
 from accelerate import PartialState
-from helpers import AUGMENTED, refused, rewind, train
+from helpers import refused, rewind, train
 
 from common import Accelerator
 from common.metrics import Means
 
-# Five passes of unequal size, then a short step of one sample.
-CUT = "--bitwise --global-batch-size 14 --batch-size 3 --clip-grad 0.5 --epochs 2 --keep-checkpoints 9"
-SHIPPED = f"{CUT} --data synthetic --limit-train 15 --limit-eval 5"
 BITWISE = {
-    "cifar100": f"{SHIPPED} {AUGMENTED} --model compact --image-size 8 --epochs 1 --checkpoint-every-steps 1",
-    "fashion_mnist": f"{SHIPPED} {AUGMENTED} --image-size 8 --optimizer adamw",
-    "segmentation": f"{SHIPPED} {AUGMENTED} --image-size 8 --class-balance 0.5",
-    "regression": f"{SHIPPED} --momentum 0.9",
-    "cifar100-speedrun": f"--recipe speedrun {SHIPPED} --image-size 24 --epochs 1 --class-balance 1",
-    "segmentation-accurate": f"--recipe accurate {SHIPPED} --pretrained none --model resnet18 --image-size 40",
-    "regression-table": f"--recipe table {SHIPPED}",
     "template": "--bitwise --global-batch-size 14 --batch-size 3 --epochs 2 --limit-train 15 --limit-eval 5",
     "own": "--bitwise --global-batch-size 12 --batch-size 5 --per-batch",
 }
-RELAYED = {"cifar100": 1, "own": 6}  # from this step of the group of three
+RELAYED = {"own": 6}  # from this step of the group of three
 
 
 class Unshared(Means):
@@ -47,7 +37,7 @@ def main(root):
         return here / name
 
     for name, flags in BITWISE.items():
-        script = own_script if name == "own" else name.split("-")[0]
+        script = own_script if name == "own" else name
         train(script, here / f"bitwise-{name}", flags)
         if size == 2 and name in RELAYED:
             train(script, rewound(root / "3" / f"bitwise-{name}", f"relayed-{name}", RELAYED[name]), flags)

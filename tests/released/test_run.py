@@ -1,4 +1,4 @@
-"""Scripts written for `Run`, and --bitwise, on real processes."""
+"""Scripts written for `Run`, on real processes."""
 
 import json
 

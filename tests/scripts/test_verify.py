@@ -75,6 +75,7 @@ def test_one_epoch_leaves_the_kills_unchecked(tmp_path):
     assert "UNCHECKED  the same bytes after a kill" in output
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("fault", "shown"), [("crash", ["ZeroDivisionError", "flawed.py"]), ("hang", ["hung", "Rank 2", "flawed.py"])]
 )
