@@ -34,7 +34,7 @@ class Plan:
         self._global_batch: int = self.loader.batch_sampler.batch_size  # type: ignore[union-attr]
         self._last_step = min(self.schedule_steps, args.max_steps or self.schedule_steps)
         self._shards: dict[int, Shard] = {}
-        vars(self._accelerator).update(epochs=functools.partial(accelerator.epochs, max_updates=self._last_step))
+        setattr(accelerator, "epochs", functools.partial(accelerator.epochs, max_updates=self._last_step))  # noqa: B010
         vars(accelerator._prepared).update(seed=args.seed, follow_seed=lambda: None)
 
     def splits_to_score(self, epoch: int) -> list[Split]:

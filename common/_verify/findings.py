@@ -61,7 +61,8 @@ def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
         yield Finding(text, [PER_PROCESS, noise])
     if text := first(other_logs_between_sizes(one, several, tolerance)):
         yield Finding(text, [PER_PROCESS])
-    if text := first(other_variables_between_sizes(one, several, tolerance)):
+    schedules_differ = "learning rate" in main.lockstep.findings  # the optimizer's state would only repeat that
+    if not schedules_differ and (text := first(other_variables_between_sizes(one, several, tolerance))):
         yield Finding(text, [PER_MICRO_BATCH, PER_PROCESS])
 
 
@@ -191,8 +192,9 @@ def other_reports(whole: Trace, resumed: Trace, killed: Place) -> Iterator[str]:
 def other_variables(whole: Trace, resumed: Trace) -> Iterator[str]:
     """A variable that only the earlier epochs have set is passed over, unless something that lasts has lost it."""
     lasting = {name.split(".")[0] for name in whole.at_start}
-    # What lasts comes first, since the last batch's values only follow from it.
-    for name, ours in sorted(whole.at_end.items(), key=lambda entry: isinstance(entry[1], Sketch)):
+    # The script's own counters come first, since the rest may only follow from them.
+    for name in sorted(whole.at_end, key=lambda name: (name not in whole.at_start, not name.isidentifier())):
+        ours = whole.at_end[name]
         if name not in resumed.at_end:
             if name.split(".")[0] in lasting:
                 yield name
