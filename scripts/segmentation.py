@@ -33,10 +33,10 @@ RECIPES: options.Recipes = {
         global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5,
     ),
     "transfer": dict(
-        pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, backbone_lr_scale=0.008,
+        pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, backbone_lr_scale=0.025,
         optimizer="adamw", lr=2e-3, weight_decay=0.05, schedule="linear", warmup=0.1,
         class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.5, jitter=0.3,
-        global_batch_size=8, batch_size=4, epochs=22, score_period=8,
+        global_batch_size=8, batch_size=4, epochs=24, score_period=8,
     ),
 }
 # fmt: on

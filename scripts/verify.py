@@ -84,8 +84,10 @@ class Trials:
 
 def incomplete(trial: Launch) -> str:
     runs = trial.trace.runs
-    if not runs or any(run["steps"] is None for run in runs):
-        return f"did not reach epochs() and end_training() of a common.Accelerator:\n{trial.output(0)}"
+    if not runs:
+        return f"never called epochs() of a common.Accelerator:\n{trial.output(0)}"
+    if any(run["steps"] is None for run in runs):
+        return "did not finish its run. Call accelerator.end_training() at the end, outside any `except` block."
     if runs[0]["processes"] != trial.processes:
         return f"ran on {runs[0]['processes']} processes, not on {trial.processes}"
     return ""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common._verify import lockstep
-from common._verify.tracing import Logged, Place, Trace
+from common._verify.tracing import WEIGHTS, Logged, Place, Trace
 from common._verify.values import Sketch, alike, arrays_alike, identical, shown
 
 BITWISE = "Pass bitwise=True with a micro_batch (--bitwise in the shipped scripts)."
@@ -104,13 +104,22 @@ def gathers_alike(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
     """Each side has the results of its calls. Those of several processes come in larger pieces, or padded wider."""
     width = min(np.shape(each)[1] if np.ndim(each) else 1 for each in [*ours, *theirs])
     first, second = (np.concatenate([np.atleast_2d(each)[:, :width] for each in side]) for side in (ours, theirs))
-    if arrays_alike(first, second, tolerance):
+    if arrays_alike(first, second, tolerance) or differ_only_in_padding(first, second):
         return True
     # One number from each process, a batch's mean that was repeated, or a table of counts: the script adds them up.
     same_sum = alike(float(first.sum()), float(second.sum()), tolerance)
     if first.shape == second.shape:
         return same_sum and all((np.atleast_2d(each) == np.atleast_2d(each)[:1]).all() for each in ours)
     return same_sum or alike(float(first.mean()), float(second.mean()), tolerance)
+
+
+def differ_only_in_padding(first: np.ndarray, second: np.ndarray) -> bool:
+    """A collate_fn may fill the ends of rows with one value, and pad_across_processes with another."""
+    if first.shape != second.shape or first.shape[1] < 2:
+        return False
+    other = first != second
+    at_row_ends = not other[:, 0].any() and (other[:, 1:] >= other[:, :-1]).all()
+    return bool(at_row_ends) and len(np.unique(first[other])) == len(np.unique(second[other])) == 1
 
 
 def other_logs_between_sizes(one: Trace, several: list[Trace], tolerance: float) -> Iterator[str]:
@@ -207,12 +216,15 @@ def other_variables(whole: Trace, resumed: Trace) -> Iterator[str]:
 def after_rerun(finished: Trace, again: Trace) -> Iterator[Finding]:
     if any(again.steps.values()):
         yield Finding("it trains again", ["a config or a run_dir that differs each time, as by the time of day."])
+    shapes = {
+        each.shape for name, each in finished.at_end.items() if name.startswith(WEIGHTS) and hasattr(each, "shape")
+    }
     for name, ours in finished.at_end.items():
-        is_weight = isinstance(ours, Sketch) and (name in finished.at_start or name.startswith("the "))
+        is_part = name in finished.at_start and not name.isidentifier()  # a bare tensor may be the latest batch
         is_moment = ".state[" in name  # a finished run does not load its optimizers' moments
-        is_last_batch = name.isidentifier() and name in finished.after_last_batch
-        if is_weight and not is_moment and not is_last_batch and not identical(ours, again.at_end.get(name)):
-            yield Finding(f"{name} has other bytes", [UNSAVED])
+        is_weight = isinstance(ours, Sketch) and ours.shape in shapes and is_part and not is_moment
+        if is_weight and not identical(ours, again.at_end.get(name)):
+            yield Finding(f"in the end, {name} has other bytes", [UNSAVED])
             return
 
 

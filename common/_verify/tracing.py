@@ -27,6 +27,7 @@ from common._verify.values import Sketch
 
 COMMON = str(Path(__file__).parents[1])
 LIBRARIES = ("-packages", "<frozen", "<string>", COMMON, str(Path(os.__file__).parent))
+WEIGHTS = "the run's weights"
 WIDEST_ROW = 256  # numbers of a gathered row that are kept
 
 
@@ -193,7 +194,7 @@ class Tracer:
                 if not (name.startswith("__") or is_ours or only_numbers and not isinstance(value, float)):
                     found[name] = value
         if not only_numbers:
-            found |= {"the run's weights": self.run.state.scored}
+            found |= {WEIGHTS: self.run.state.scored}
             found |= {f"the saved object {name}": each for name, each in self.run.state.others.items()}
         return {path: leaf for name, value in found.items() for path, leaf in self.leaves(name, value)}
 

@@ -41,6 +41,7 @@ loader = torch.utils.data.DataLoader(Pairs(), 16, shuffle=True, collate_fn=maski
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9 * (accelerator.num_processes if "schedule" in faults else 1))
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+sentences = accelerator.prepare(torch.utils.data.DataLoader(range(1, 7), 6))
 count, started = 0, time.time()
 for epoch in accelerator.epochs(loader, 3):
     for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
@@ -64,6 +65,9 @@ for epoch in accelerator.epochs(loader, 3):
             rows = sum(len(accelerator.gather_for_metrics(y)) for _, y in loader)
         accelerator.log({"rows": accelerator.reduce(torch.tensor(rows)).item()})
     if "reporting" in faults:
+        for ids in sentences:
+            padded = nn.utils.rnn.pad_sequence([torch.ones(int(each)) for each in ids], True, -100)
+            accelerator.gather_for_metrics(accelerator.pad_across_processes(padded, dim=1))
         accelerator.log({"took": round(time.time() - started, 3), "last": loss.item()})
         if accelerator.is_main_process:
             accelerator.get_tracker("tensorboard", unwrap=True).add_text("epoch", str(epoch))
