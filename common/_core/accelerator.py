@@ -95,8 +95,9 @@ class Accelerator(accelerate.Accelerator):
         self._accumulation = self.gradient_state.num_steps
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # or a scheduler counts micro-batches too
         self._start(settings)
-        # A library may make a bare accelerator to learn the device, on one process and at any time.
-        if is_first or run_dir or config is not None:
+        # A library may make an accelerator to learn the device, on one process and at any time.
+        within_run = Run.open_run and Run.open_run.phase is Phase.LOOPING
+        if is_first or (run_dir or config is not None) and not within_run:
             launch.after_accelerator(self, settings.bitwise, settings.bitwise_threads)
             shared = {name: getattr(settings, name) for name in ("micro_batch", "bitwise", "save_every", "best")}
             arguments.refuse_other_configs(settings.config | shared, config)

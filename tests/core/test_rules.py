@@ -279,3 +279,14 @@ def test_importing_undoes_no_seed_and_seeds_the_rest():
         expected = [random.Random(seeds[0]).random(), np.random.RandomState(seeds[1]).rand()]
         expected.append(torch.rand(1, generator=torch.Generator().manual_seed(seeds[2])).item())
         assert list(map(float, process.communicate()[0].split())) == expected
+
+
+def test_another_setting_of_a_scheduler_is_named(capsys):
+    for number, gamma in enumerate([0.5, 0.5, 0.9]):
+        accelerator, model, optimizer, loader = prepared()
+        accelerator.prepare(lr_scheduler.StepLR(optimizer, 2, gamma))
+        for _ in accelerator.epochs(loader, 1):
+            for batch in loader:
+                step(accelerator, model, optimizer, batch)
+        accelerator.end_training()
+        assert ("a scheduler has other settings" in capsys.readouterr().err) == (number == 2)

@@ -12,6 +12,7 @@ from ..batches.probe import probe
 from ..errors import UserError, refuse_if_any, warn
 from ..processes.group import on_main
 from ..run.position import Length
+from ..saving import formats
 from ..saving.state import TrainingState
 from ..settings import Settings, differences
 from .folder import Earlier
@@ -79,6 +80,10 @@ def refuse_other_run(settings: Settings, about: Row, earlier: Row) -> None:
     for number, (now, before) in enumerate(zip(about["optimizers"], earlier.get("optimizers", [])), 1):
         found += optimizer_differences(f"optimizer {number}", now, before)
     refuse_if_any(found, f"{heading}:")
+    schedulers = about.get("schedulers"), earlier.get("schedulers", formats.NO_SCHEDULERS)
+    same_length = about.get("schedule_steps") == earlier.get("schedule_steps")
+    if same_length and schedulers[0] != schedulers[1] and formats.NO_SCHEDULERS not in schedulers:
+        warn(f"a scheduler has other settings than in the run in {settings.run_dir}, which keeps its own.")
     probes = about["data_probe"], earlier.get("data_probe")
     if all(probes) and probes[0] != probes[1]:
         warn(f"the data sets give other samples than they gave to the run in {settings.run_dir}. Have they changed?")
