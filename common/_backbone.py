@@ -1,6 +1,7 @@
 """Any of timm's models as a backbone: images of any size in, and its feature maps (N, C, H, W) out."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,20 +14,23 @@ from common.errors import UserError
 class Backbone(nn.Module):
     """`channels` and `strides` describe the maps. A model that takes only one size gets the image in tiles of it."""
 
-    def __init__(self, timm: Any, name: str) -> None:
+    def __init__(self, timm: Any, name: str, smallest: Sequence[int]) -> None:
         super().__init__()
         self.name = name.split(".")[0]
         self.arguments: dict[str, Any] = {"features_only": True}
         self.tile: tuple[int, int] | None = None
+        width, height = (min(side, 224) for side in smallest)
         try:
             self.model = self.create(timm)
             self.channels: list[int] = self.model.feature_info.channels()
             self.strides: list[int] = self.model.feature_info.reduction()
             with torch.no_grad():
-                found = [each.shape[1] for each in self.eval()(torch.zeros(1, 3, 160, 224))]
+                found = [each.shape[1] for each in self.eval()(torch.zeros(1, 3, height, width))]
             assert found == self.channels, f"its maps have {found} channels, and it says {self.channels}"
         except Exception as error:  # each family fails in its own way
-            raise UserError(f"timm's {name} gives no feature maps to segment from: {str(error)[:300]}") from None
+            raise UserError(
+                f"timm's {name} gives no feature maps of {width}×{height} images: {str(error)[:300]}"
+            ) from None
         self.train()
 
     def create(self, timm: Any) -> Any:

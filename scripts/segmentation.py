@@ -89,7 +89,8 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
     elif args.model in RESNETS:
         model = ResNetPyramid(classes, args.model, fine=args.fine)
     else:
-        model = BackboneNet(classes, args.model)
+        crop = [max(1, round(side * args.crop)) for side in spec["image_size"]]
+        model = BackboneNet(classes, args.model, crop)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -209,9 +210,9 @@ def evaluate(
 class BackboneNet(nn.Module):
     """The feature maps of any of timm's models, summed at a quarter of the image's size and refined by its pixels."""
 
-    def __init__(self, classes: int, name: str, width: int = 48) -> None:
+    def __init__(self, classes: int, name: str, smallest: list[int], width: int = 48) -> None:
         super().__init__()
-        self.encoder = pretrained.timm_backbone(name)
+        self.encoder = pretrained.timm_backbone(name, smallest)
         self.lateral = nn.ModuleList()
         for channels, stride in zip(self.encoder.channels, self.encoder.strides):
             zoom = min(4, max(1, round(stride / 4)))  # a coarse map's channels also say where in its cell a thing is

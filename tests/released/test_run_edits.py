@@ -7,6 +7,8 @@ from helpers import logged, refusal, results, rewind, train, weight_gap
 from PIL import Image
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "common/_released/template.py"
 SHORT = "--limit-train 32 --limit-eval 9 --global-batch-size 8 --epochs 3 --log-every 1"
 NO_SCHEDULER = [

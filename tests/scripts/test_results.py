@@ -319,8 +319,8 @@ def test_timms_backbones_segment_any_size_from_their_weights_and_export(root, mo
 def test_a_backbone_that_cannot_work_is_refused_by_name(tmp_path):
     flags = "--data synthetic --limit-train 2 --model"
     assert "nasnetalarg is none" in refusal(train, "segmentation", tmp_path, flags, "nasnetalarg")
-    assert "crossvit_tiny_240 gives no feature maps" in refusal(
-        train, "segmentation", tmp_path, flags, "crossvit_tiny_240"
+    assert "inception_v3 gives no feature maps of 64×64" in refusal(
+        train, "segmentation", tmp_path, flags, "inception_v3"
     )
     save_file({"other.weight": torch.ones(1)}, tmp_path / "other.safetensors")
     other = "test_convnext --pretrained", tmp_path / "other.safetensors"
