@@ -1,5 +1,6 @@
 """The scripts as users start them."""
 
+import hashlib
 import os
 import pty
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import termios
+import threading
 
 import pytest
 import torchvision
@@ -243,3 +245,12 @@ def test_bf16_is_suggested_only_where_it_is_faster(listing, suggested, tmp_path,
     (tmp_path / "cpuinfo").write_text(listing)
     monkeypatch.setattr(machine, "Path", lambda _: tmp_path / "cpuinfo")
     assert bool(machine.bfloat16_hint()) == suggested
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread's state")
+def test_exit_waits_for_a_thread_that_is_still_at_work():
+    worker = threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 10**6))  # without Python's lock
+    worker.start()
+    machine.let_threads_settle(patience=60)
+    worker.join(0.05)
+    assert not worker.is_alive()

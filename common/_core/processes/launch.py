@@ -90,6 +90,8 @@ def leave_group() -> None:
     leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
     leaving.start()
     leaving.join(LEAVING_SECONDS)
+    # gloo's threads need Python to free their last tensors. Once it has begun to exit, that aborts the process.
+    machine.let_threads_settle()
 
 
 def launch_faults(accelerator: Accelerator) -> list[str]:

@@ -7,6 +7,8 @@ import os
 import platform
 import socket
 import sys
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -50,6 +52,17 @@ def tune_for_cpu_training() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 2**25)
+
+
+def let_threads_settle(patience: float = 1.0) -> None:
+    """Waits until no other thread of this process is running. Linux alone can tell."""
+    deadline = time.monotonic() + patience
+    while sys.platform == "linux" and time.monotonic() < deadline:
+        time.sleep(0.005)  # gives up the interpreter's lock
+        others = [each.id for each in psutil.Process().threads() if each.id != threading.get_native_id()]
+        with contextlib.suppress(psutil.Error):  # one has just ended
+            if all(psutil.Process(each).status() != psutil.STATUS_RUNNING for each in others):
+                return
 
 
 def interface_towards(host: str) -> str | None:
