@@ -116,7 +116,7 @@ class AdaptedRun(core.Run):
 
     def make_updates(self, accelerator: accelerate.Accelerator) -> AdaptedUpdates:
         kind = BitwiseGradients if self.prepared.settings.bitwise else VisibleGradients
-        gradients = kind(accelerator, self.state, self.prepared.replicas, self.state.compiled)
+        gradients = kind(accelerator, self.state, self.prepared.replicas, self.prepared.compiled)
         return AdaptedUpdates(gradients, [], self.position, self.prepared.news, 1)
 
     def results(self, ended_early: bool) -> Row:

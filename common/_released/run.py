@@ -142,6 +142,7 @@ class Run:
         """Finds what was made before the accelerator was ours, or was never given to it."""
         accelerator = self.accelerator
         prepared = accelerator._prepared
+        prepared.compiled = hasattr(self.model, "_orig_mod")
         objects = gc.get_objects()
         kinds = DistributedDataParallel, LRScheduler, torch.optim.Optimizer
         wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}

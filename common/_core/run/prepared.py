@@ -33,6 +33,7 @@ class Prepared:
         self.loaders: list[Loader] = []
         self.replicas: list[Replica] = []
         self.optimizers: list[Optimizer] = []
+        self.compiled = False  # any of the models
         self.seed = 0
         self.position = Position()
         self.news = News()
@@ -41,7 +42,8 @@ class Prepared:
         self.seed = from_main(randomness.adopt_seed())
 
     def add_model(self, model: nn.Module) -> None:
-        # Regional compilation returns a copy of the wrapper. Private: a wholly compiled one has no other way back.
+        self.compiled |= any(hasattr(layer, "_orig_mod") for layer in model.modules())  # private, but the only sign
+        # Regional compilation returns a copy of DDP's wrapper, and that is the one which runs.
         ddp = model if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
         if isinstance(ddp, DistributedDataParallel) and all(ddp is not each.ddp for each in self.replicas):
             for buffer in ddp.buffers():  # DDP leaves this out, since it is told not to send them in every step

@@ -98,7 +98,7 @@ class Run:
     def make_updates(self, accelerator: Accelerator) -> Updates:
         prepared = self.prepared
         kind = BitwiseGradients if prepared.settings.bitwise else Gradients
-        gradients = kind(accelerator, self.state, prepared.replicas, self.state.compiled)
+        gradients = kind(accelerator, self.state, prepared.replicas, prepared.compiled)
         return Updates(gradients, prepared.optimizers, self.position, prepared.news, self.length.accumulation)
 
     def begin(self) -> None:

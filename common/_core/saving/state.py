@@ -36,8 +36,6 @@ class TrainingState:
 
         self.scaler = accelerator.scaler
         self.device = accelerator.device
-        # Private: torch.compile leaves no other sign.
-        self.compiled = any(hasattr(layer, "_orig_mod") for model in models for layer in model.modules())
         self.models: list[nn.Module] = distinct(map(unwrapped, models))
         self.optimizers: list[Optimizer] = distinct(map(inner_optimizer, optimizers))
         self.others: dict[str, Any] = {}
