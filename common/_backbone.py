@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common._matmul import LinearLayer
 from common.errors import UserError
 
 
@@ -31,6 +32,9 @@ class Backbone(nn.Module):
             raise UserError(
                 f"timm's {name} gives no feature maps of {width}×{height} images: {str(error)[:300]}"
             ) from None
+        for layer in self.model.modules():
+            if type(layer) is nn.Linear:  # most of a transformer's work
+                layer.__class__ = LinearLayer
         self.train()
 
     def create(self, timm: Any) -> Any:

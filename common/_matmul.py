@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from common._core.processes.machine import processor_has
 
@@ -23,6 +23,14 @@ def linear(input: Tensor, weight: Tensor) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     return linear(left, right.T)
+
+
+class LinearLayer(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if not (eager_float32(input) and onednn_is_faster()):
+            return super().forward(input)
+        product = linear(input, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 def eager_float32(input: Tensor) -> bool:

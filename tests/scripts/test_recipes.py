@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import logged, script, train
 from torch import nn
 
-from common import _matmul, augment, optim
+from common import _matmul, augment, optim, pretrained
 from common.small_maps import use_matmul_convolutions
 
 
@@ -28,6 +28,27 @@ def test_fast_convolutions_have_torchs_values_and_gradients(size, side, stride, 
         ours = [outputs := layer(inputs), *torch.autograd.grad(outputs, [inputs, layer.weight], weights)]
     for value, plain in zip(ours, [expected, *torch.autograd.grad(expected, [inputs, layer.weight], weights)]):
         torch.testing.assert_close(value, plain, rtol=0, atol=1e-4 * plain.std().item())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch lacks oneDNN")
+def test_a_transformer_backbone_has_the_same_maps_and_gradients_through_onednn():
+    torch.manual_seed(0)
+    backbone, images = pretrained.timm_backbone("test_vit", [160, 160]), torch.rand(8, 3, 160, 160)
+    for parameter in backbone.parameters():
+        parameter.data.add_(0.02 * torch.randn_like(parameter))  # biases start at zero
+
+    def outcome(onednn):
+        with (
+            mock.patch.object(_matmul, "onednn_is_faster", return_value=onednn),
+            mock.patch.object(_matmul, "onednn", wraps=_matmul.onednn) as product,
+        ):
+            last = backbone(images)[-1]
+            gradients = torch.autograd.grad(last.square().mean(), list(backbone.parameters()))
+        assert product.called == onednn
+        return last, *gradients
+
+    for ours, plain in zip(outcome(True), outcome(False)):
+        torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4 * plain.abs().max().item())
 
 
 def test_muon_sgd_moves_a_kernel_by_an_orthogonalised_step_and_the_rest_by_sgd():
