@@ -44,7 +44,8 @@ def tune_for_cpu_training() -> None:
     # A waking gloo thread preempts the one that holds its lock, then spins for a whole time slice.
     # Batch scheduling has no preemption on waking.
     with contextlib.suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other is the user's choice
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory, or every step page-faults its activations in again. The largest blocks are given back.
         trim_threshold = -1
