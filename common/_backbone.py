@@ -13,10 +13,11 @@ from common.errors import UserError
 
 
 class Backbone(nn.Module):
-    """`channels` and `strides` describe the maps. A model that takes only one size gets the image in tiles of it."""
+    """`channels` and `strides` describe its maps of the magnified image. A model of a fixed size gets that in tiles."""
 
-    def __init__(self, timm: Any, name: str, smallest: Sequence[int]) -> None:
+    def __init__(self, timm: Any, name: str, smallest: Sequence[int], magnify: float = 1.0) -> None:
         super().__init__()
+        self.magnify = magnify
         self.name = name.split(".")[0]
         self.arguments: dict[str, Any] = {"features_only": True}
         self.tile: tuple[int, int] | None = None
@@ -69,11 +70,10 @@ class Backbone(nn.Module):
         self.model.load_state_dict(loaded)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if self.tile:
-            return self.in_tiles(images, *self.tile)
-        stride = max(self.strides)
-        size = [max(1, round(side / stride)) * stride for side in images.shape[2:]]
-        return self.maps(F.interpolate(images, size, mode="bilinear"))
+        multiple = 1 if self.tile else max(self.strides)
+        size = [max(1, round(side * self.magnify / multiple)) * multiple for side in images.shape[2:]]
+        images = F.interpolate(images, size, mode="bilinear")
+        return self.in_tiles(images, *self.tile) if self.tile else self.maps(images)
 
     def maps(self, images: Tensor) -> list[Tensor]:
         channels_last = getattr(self.model, "output_fmt", None) == "NHWC"

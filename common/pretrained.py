@@ -73,9 +73,9 @@ def timm_model(name: str, classes: int, size: list[int]) -> nn.Module:
     return model.train()
 
 
-def timm_backbone(name: str, smallest: list[int]) -> Backbone:
+def timm_backbone(name: str, smallest: list[int], magnify: float = 1.0) -> Backbone:
     """It gives feature maps, and has their `channels` and `strides`. It is tried on the `smallest` image size."""
-    return Backbone(_import_timm(name), name, smallest)
+    return Backbone(_import_timm(name), name, smallest, magnify)
 
 
 def _import_timm(model: str) -> ModuleType:

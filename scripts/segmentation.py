@@ -33,10 +33,10 @@ RECIPES: options.Recipes = {
         global_batch_size=16, batch_size=8, epochs=130, score_period=20, checkpoint_period=5,
     ),
     "transfer": dict(
-        pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, backbone_lr_scale=0.025,
-        optimizer="adamw", lr=2e-3, weight_decay=0.05, schedule="linear", warmup=0.1,
-        class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.5, jitter=0.3,
-        global_batch_size=8, batch_size=4, epochs=24, score_period=8,
+        pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, magnify=1.5,
+        optimizer="adamw", lr=2e-3, backbone_lr_scale=0.0125, weight_decay=0.05, schedule="linear", warmup=0.1,
+        class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.45, jitter=0.3,
+        global_batch_size=4, batch_size=4, epochs=12, score_period=6,
     ),
 }
 # fmt: on
@@ -53,6 +53,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add("--model", "unet", f"unet, {', '.join(RESNETS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add = partial(add, keeps_folders=True)
     add("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction)
+    add("--magnify", 1.0, "a timm backbone sees images X times as large", type=options.number(float, 0.1, 8))
     add("--backbone-lr-scale", 1.0, "the backbone's learning rate, as a share of --lr", type=options.AMOUNT)
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
@@ -90,7 +91,7 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
         model = ResNetPyramid(classes, args.model, fine=args.fine)
     else:
         crop = [max(1, round(side * args.crop)) for side in spec["image_size"]]
-        model = BackboneNet(classes, args.model, crop)
+        model = BackboneNet(classes, args.model, crop, args.magnify)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -142,6 +143,7 @@ def main(args: Namespace) -> None:
     options.warn_of_idle(
         args,
         fine=None if args.model in RESNETS else "a ResNet",
+        magnify="a timm backbone" if args.model in ["unet", *RESNETS] else None,
         backbone_lr_scale="a backbone" if args.model == "unet" else None,
     )
 
@@ -210,14 +212,15 @@ def evaluate(
 class BackboneNet(nn.Module):
     """The feature maps of any of timm's models, summed at a quarter of the image's size and refined by its pixels."""
 
-    def __init__(self, classes: int, name: str, smallest: list[int], width: int = 48) -> None:
+    def __init__(self, classes: int, name: str, smallest: list[int], magnify: float, width: int = 48) -> None:
         super().__init__()
-        self.encoder = pretrained.timm_backbone(name, smallest)
+        self.encoder = pretrained.timm_backbone(name, smallest, magnify)
         self.lateral = nn.ModuleList()
         for channels, stride in zip(self.encoder.channels, self.encoder.strides):
-            zoom = min(4, max(1, round(stride / 4)))  # a coarse map's channels also say where in its cell a thing is
-            spread = nn.Conv2d(channels, width * zoom**2, 1)
-            self.lateral.append(nn.Sequential(nn.GroupNorm(1, channels), spread, nn.PixelShuffle(zoom)))
+            # A coarse map's channels also say where in its cell a thing is.
+            upscale = min(4, max(1, round(stride / magnify / 4)))
+            spread = nn.Conv2d(channels, width * upscale**2, 1)
+            self.lateral.append(nn.Sequential(nn.GroupNorm(1, channels), spread, nn.PixelShuffle(upscale)))
         self.stem = double_convolution(3, 16)
         self.coarse = double_convolution(width + 16, width)
         self.narrow = nn.Conv2d(width, 16, 1)

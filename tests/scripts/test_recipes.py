@@ -51,6 +51,13 @@ def test_a_transformer_backbone_has_the_same_maps_and_gradients_through_onednn()
         torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4 * plain.abs().max().item())
 
 
+@pytest.mark.parametrize("model", ["test_convnext", "test_vit", "swin_tiny_patch4_window7_224"])
+def test_a_backbone_that_magnifies_has_larger_maps(model):
+    backbone = pretrained.timm_backbone(model, [64, 64], magnify=1.5)
+    maps = backbone(torch.rand(1, 3, 64, 128))
+    assert [each.shape[2:] for each in maps] == [(96 // stride, 192 // stride) for stride in backbone.strides]
+
+
 def test_muon_sgd_moves_a_kernel_by_an_orthogonalised_step_and_the_rest_by_sgd():
     torch.manual_seed(0)
     layer = nn.Conv2d(3, 5, 2)
