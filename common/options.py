@@ -150,6 +150,10 @@ class Parser(argparse.ArgumentParser):
             "--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation", keeps_folders=True
         )
 
+    def min_steps_flag(self) -> None:
+        add = partial(self.flag, topic="optimisation", keeps_folders=True)
+        add("--min-steps", 1, "without --epochs, a small data set is repeated to make N steps", type=COUNT)
+
     def image_flags(self) -> None:
         add = partial(self.flag, topic="data")
         add("--image-size", None, "what images are resized to: N or WIDTHxHEIGHT", type=image_size, metavar="SIZE")

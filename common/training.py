@@ -91,8 +91,16 @@ def evaluation_loader(
     return loader
 
 
-def run_length(args: Namespace, loader: DataLoader) -> tuple[range, int]:
-    """The epochs to run, from 1, and the steps of the schedule, which --max-steps may cut short."""
+def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple[range, int]:
+    """The epochs to run, from 1, and the steps of the schedule, which --max-steps may cut short.
+
+    Unless they are given, --epochs and --score-period are multiplied until a small data set makes `min_steps`.
+    """
+    if "epochs" not in args.given:
+        factor = math.ceil(min_steps / (args.epochs * len(loader)))
+        args.epochs *= factor
+        if factor > 1 and "score_period" not in args.given:
+            args.score_period *= factor
     schedule_steps = args.epochs * len(loader)
     if args.max_steps and "epochs" not in args.given:
         schedule_steps = max(schedule_steps, args.max_steps)

@@ -50,7 +50,7 @@ RECIPES: options.Recipes = {
         pretrained="timm/convnext_tiny.fb_in22k",
         optimizer="adamw", lr=3e-4, weight_decay=0.05, schedule="linear", warmup=0.1,
         label_smoothing=0.1,
-        global_batch_size=128, batch_size=64, epochs=1,
+        global_batch_size=128, batch_size=64, epochs=1, min_steps=30,
     ),
     "accurate": dict(
         TUNED,
@@ -68,6 +68,7 @@ MODELS = [*RESNETS, "compact", "speedrun"]  # any other name is timm's
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES, scores=["accuracy", "top5_accuracy", "macro_f1", "loss"])
     parser.clipping_flag()
+    parser.min_steps_flag()
     parser.image_flags()
     parser.classifier_flags()
     parser.resnet_flags(MODELS)
@@ -146,7 +147,7 @@ def main(args: Namespace) -> None:
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args)
-    epochs, schedule_steps = training.run_length(args, train_loader)
+    epochs, schedule_steps = training.run_length(args, train_loader, args.min_steps)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
     training.describe_run(accelerator, args, schedule_steps, data)
 

@@ -36,7 +36,7 @@ RECIPES: options.Recipes = {
         pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, magnify=1.5,
         optimizer="adamw", lr=2e-3, backbone_lr_scale=0.0125, weight_decay=0.05, schedule="linear", warmup=0.1,
         class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.45, jitter=0.3,
-        global_batch_size=4, batch_size=4, epochs=12, score_period=6,
+        global_batch_size=4, batch_size=4, epochs=12, min_steps=400, score_period=6,
     ),
 }
 # fmt: on
@@ -46,6 +46,7 @@ RESNETS = ["resnet18", "resnet34", "resnet50"]
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = options.Parser(__file__, __doc__, RECIPES, scores=["miou", "pixel_accuracy", "loss"])
     parser.clipping_flag()
+    parser.min_steps_flag()
     parser.image_flags()
     parser.mask_flags()
     parser.resnet_flags(["unet", *RESNETS])
@@ -161,7 +162,7 @@ def main(args: Namespace) -> None:
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args, lr_scales={"encoder": args.backbone_lr_scale})
-    epochs, schedule_steps = training.run_length(args, train_loader)
+    epochs, schedule_steps = training.run_length(args, train_loader, args.min_steps)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
     training.describe_run(accelerator, args, schedule_steps, data)
 

@@ -58,6 +58,16 @@ def test_a_backbone_that_magnifies_has_larger_maps(model):
     assert [each.shape[2:] for each in maps] == [(96 // stride, 192 // stride) for stride in backbone.strides]
 
 
+@pytest.mark.parametrize(
+    ("flags", "steps", "scored_epochs"),
+    [("--min-steps 30", 36, [18, 36]), ("--min-steps 12", 12, [6, 12]), ("--min-steps 30 --epochs 2", 2, [2])],
+)
+def test_a_small_data_set_is_repeated_unless_the_epochs_are_given(tmp_path, flags, steps, scored_epochs):
+    small = "--recipe transfer --pretrained none --model unet --image-size 16 --limit-train 4 --limit-eval 2"
+    assert train("segmentation", tmp_path, small, "--checkpoint-period 99", flags)["steps"] == steps
+    assert [row["epoch"] for row in logged(tmp_path) if "split" in row] == scored_epochs
+
+
 def test_muon_sgd_moves_a_kernel_by_an_orthogonalised_step_and_the_rest_by_sgd():
     torch.manual_seed(0)
     layer = nn.Conv2d(3, 5, 2)
