@@ -57,18 +57,18 @@ class Trials:
         self.launch(doing, trial)
         return trial
 
-    def in_lockstep(self, doing: str, folder: str, without_noise: bool = False) -> tuple[Launch, Launch]:
+    def in_lockstep(
+        self, doing: str, folder: str, without_noise: bool = False, micro_batch: int | None = None
+    ) -> tuple[Launch, Launch]:
+        """`micro_batch` holds for the trial on several processes."""
         steps = self.scratch / folder
         steps.mkdir()
-        one, several = (
-            Launch(
-                self.script,
-                steps / str(size),
-                size,
-                Orders(False, Lockstep(steps, size == 1, PROCESSES), without_noise),
-            )
-            for size in (1, PROCESSES)
+        lead = Orders(lockstep=Lockstep(steps, True, PROCESSES), without_noise=without_noise)
+        follow = Orders(
+            lockstep=Lockstep(steps, False, PROCESSES), without_noise=without_noise, micro_batch=micro_batch
         )
+        one = Launch(self.script, steps / "1", 1, lead)
+        several = Launch(self.script, steps / str(PROCESSES), PROCESSES, follow)
         self.launch(doing, one, several)
         return one, several
 
@@ -102,6 +102,9 @@ def check_sizes(trials: Trials) -> tuple[list[Finding], int]:
         causes = ["code that only some processes run, or that needs a whole batch, as mixing samples in pairs does."]
         return [Finding(f"on {PROCESSES} processes, it {several.failure}", causes)], 1
     found = list(findings.between_sizes(one.trace, several.traces))
+    largest = one.trace.largest_micro_batch
+    if not (found or one.trace.runs[-1]["bitwise"]) and largest == several.trace.largest_micro_batch > 1:
+        return check_smaller_micro_batches(trials, largest - 1), PROCESSES
     noisy = one.trace.signs & {"draws", "batchnorm"} and not one.trace.runs[-1]["bitwise"]
     if noisy and (of_noise := [each for each in found if "the gradient of" in each.text]):
         # Those explain it, but might hide more.
@@ -112,6 +115,16 @@ def check_sizes(trials: Trials) -> tuple[list[Finding], int]:
             more = (each for each in more if findings.DRAWS not in each.causes)  # those are not dropout's
             found = of_noise + [Finding(f"without dropout and BatchNorm, {text}", causes) for text, causes in more]
     return found, PROCESSES
+
+
+def check_smaller_micro_batches(trials: Trials, size: int) -> list[Finding]:
+    """Both trials may have cut the batches alike, which hides what other numbers of processes would show."""
+    one, several = trials.in_lockstep("again, with smaller micro-batches", "smaller", True, size)
+    where = f"with micro-batches of at most {size}, as more processes would have"
+    if failure := one.failure or several.failure:
+        return [Finding(f"{where}, it {failure}", [])]
+    one.trace.signs.discard("batchnorm")
+    return [Finding(f"{where}: {text}", causes) for text, causes in findings.between_sizes(one.trace, several.traces)]
 
 
 def places_to_kill(whole: Trace) -> tuple[Place | None, Place | None]:

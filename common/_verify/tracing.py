@@ -46,6 +46,7 @@ class Orders:
     only_find_run_dir: bool = False
     lockstep: Lockstep | None = None
     without_noise: bool = False  # dropout is off, and BatchNorm uses its running statistics
+    micro_batch: int | None = None  # in place of a larger one
     kill_at: Place | None = None  # after the first checkpoint that can be taken there
 
 
@@ -61,6 +62,7 @@ class Trace:
     after_last_batch: dict[str, Any] = field(default_factory=dict)
     at_end: dict[str, Any] = field(default_factory=dict)
     last_loop_length: int = 0
+    largest_micro_batch: int = 0
     signs: set[str] = field(default_factory=set)  # of likely causes
     lockstep: Lockstep | None = None
     written: set[str] = field(default_factory=set)
@@ -99,6 +101,8 @@ class Tracer:
         if self.orders.only_find_run_dir:
             self.trace.run_dir = settings.run_dir
             raise SystemExit(0)
+        if self.orders.micro_batch and settings.micro_batch and not settings.bitwise:
+            settings.micro_batch = min(settings.micro_batch, self.orders.micro_batch)
         if not settings.run_dir.is_relative_to(self.folder):
             settings.run_dir = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
 
@@ -117,6 +121,8 @@ class Tracer:
 
     def on_micro_batch(self, run: Any) -> None:
         self.bodies += 1
+        samples = run.updates.body.micro_batch.part.unique
+        self.trace.largest_micro_batch = max(self.trace.largest_micro_batch, samples)
         self.evaluated_in_step = False
         self.generators = generator_states()
 

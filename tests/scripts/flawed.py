@@ -32,7 +32,7 @@ def masking(rows):
 
 
 bitwise = bool(faults & {"none", "early_draw"})
-options = {"bitwise": True, "micro_batch": 4} if bitwise else {}
+options = {"bitwise": True, "micro_batch": 4} if bitwise else {"micro_batch": 6} if "thirds" in faults else {}
 accelerator = Accelerator(run_dir="real-run", log_with="tensorboard" if "reporting" in faults else None, **options)
 if "reporting" in faults:
     accelerator.init_trackers("mine")

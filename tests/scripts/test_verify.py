@@ -32,6 +32,13 @@ def test_a_script_written_for_run_passes(tmp_path):
     assert verify(tmp_path, 0, ROOT / "common/_released/template.py", TINY).count("holds") == 3
 
 
+@pytest.mark.parametrize("script", [script_file("cifar100"), ROOT / "common/_released/template.py"])
+def test_a_sound_script_passes_with_the_same_micro_batches_on_one_process_and_three(tmp_path, script):
+    flags = "--recipe fast --image-size 16" * (script.stem == "cifar100")
+    output = verify(tmp_path, 0, script, TINY, "--batch-size 4", flags)
+    assert "with smaller micro-batches" in output and output.count("holds") == 3
+
+
 def test_dropout_passes_under_bitwise(tmp_path):
     assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", "none").count("holds") == 3
 
@@ -42,6 +49,7 @@ def test_dropout_passes_under_bitwise(tmp_path):
         ("counter", "bytes after a kill", "a plain variable"),
         ("sum", "result on 1 and 3", "a summed loss given as a mean"),
         ("contrastive", "result on 1 and 3", "a loss that compares samples"),
+        ("contrastive thirds", "result on 1 and 3", "a loss that compares samples"),
         ("generator", "result on 1 and 3", "a generator of its own"),
         ("dropout", "result on 1 and 3", "dropout or other random draws"),
         ("schedule", "result on 1 and 3", "multiplied by num_processes"),
