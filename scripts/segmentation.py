@@ -36,7 +36,7 @@ RECIPES: options.Recipes = {
         pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, magnify=1.5,
         optimizer="adamw", lr=2e-3, backbone_lr_scale=0.0125, weight_decay=0.05, schedule="linear", warmup=0.1,
         class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.45, jitter=0.3,
-        global_batch_size=4, batch_size=4, epochs=12, min_steps=400, score_period=6,
+        global_batch_size=4, batch_size=4, epochs=12, min_steps=360, score_period=6,
     ),
 }
 # fmt: on
