@@ -197,7 +197,8 @@ class Tracer:
         for frame in reversed(self.frames):
             for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]:
                 is_ours = type(value).__module__.startswith("common.") and not hasattr(value, "state_dict")
-                if not (name.startswith("__") or is_ours or only_numbers and not isinstance(value, float)):
+                is_number = isinstance(value, float) or isinstance(value, Tensor) and value.ndim == 0
+                if not (name.startswith("__") or is_ours or only_numbers and not is_number):
                     found[name] = value
         if not only_numbers:
             found |= {WEIGHTS: self.run.state.scored}
