@@ -77,7 +77,7 @@ def main(root):
     Accelerator(config={})
     size, rank, report = PartialState().num_processes, PartialState().process_index, {}
     here = root / str(size)
-    if size != 3:  # those are left to the slow tests
+    if size == 1:  # the others are left to the slow tests
         every_habit(root)
     for habit in BITWISE:
         run(root, habit, "bitwise", bitwise=True, micro_batch=3)

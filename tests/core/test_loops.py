@@ -12,7 +12,9 @@ from rules_on_processes import RULES
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-every_size = pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)], indirect=True)
+every_size = pytest.mark.parametrize(
+    "size", [1, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3))], indirect=True
+)
 every_habit = pytest.mark.parametrize("name", HABITS)
 
 
@@ -24,8 +26,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def size(request, root):
-    if request.param == 3:
-        run_in_groups("core/loop_jobs:every_habit", root, [3])
+    if request.param > 1:
+        run_in_groups("core/loop_jobs:every_habit", root, [request.param])
     return request.param
 
 
