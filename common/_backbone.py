@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common._matmul import LinearLayer
 from common.errors import UserError
+from common.small_maps import use_faster_linears
 
 
 class Backbone(nn.Module):
@@ -33,9 +33,7 @@ class Backbone(nn.Module):
             raise UserError(
                 f"timm's {name} gives no feature maps of {width}×{height} images: {str(error)[:300]}"
             ) from None
-        for layer in self.model.modules():
-            if type(layer) is nn.Linear:  # most of a transformer's work
-                layer.__class__ = LinearLayer
+        use_faster_linears(self.model)
         self.train()
 
     def create(self, timm: Any) -> Any:

@@ -82,6 +82,14 @@ def _winograd_matrices() -> list[Tensor]:
     return [torch.kron(each, each).float() for each in along_one_side]
 
 
+def use_faster_linears(model: nn.Module) -> nn.Module:
+    """Switch the model's linear layers over to the faster of torch's two CPU libraries, in place."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _matmul.LinearLayer
+    return model
+
+
 def use_matmul_convolutions(model: nn.Module) -> nn.Module:
     """Switch the model's plain 1×1 and 3×3 convolutions over, in place."""
     for layer in model.modules():

@@ -95,7 +95,7 @@ from common.augment import flip_in_turn, preprocess, start_small
 from common.data import load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, build_scheduler
-from common.small_maps import use_matmul_convolutions
+from common.small_maps import use_faster_linears, use_matmul_convolutions
 from common.tools import as_saved
 
 
@@ -109,6 +109,8 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         model = Speedrun(classes)
     else:
         model = pretrained.timm_model(args.model, classes, spec["image_size"])
+        if getattr(args, "recipe", None) == "transfer":  # it rounds otherwise, and the earlier recipes keep their bytes
+            model = use_faster_linears(model)
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
