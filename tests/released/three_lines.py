@@ -1,8 +1,4 @@
-"""python three_lines.py FOLDER [KILL_STEP]: a user's script as the third release allowed it, on every random stream."""
-
-import os
-import signal
-import sys
+"""A user's script that draws from every random stream. Its stored runs must go on, so do not edit its code."""
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +15,8 @@ class Noisy(TensorDataset):
         return inputs + 0.1 * torch.randn(4), target
 
 
-def main(folder, kill_step=None):
-    accelerator = Accelerator(run_dir=folder, config={}, bitwise=True, micro_batch=2, save_every=2, best="min:error")
+def main():
+    accelerator = Accelerator(bitwise=True, micro_batch=2, save_every=2, keep_checkpoints=9, best="min:error")
     torch.manual_seed(3)
     rows = torch.randn(37, 4)
     samples = Noisy(rows, rows.sum(1, keepdim=True))
@@ -34,8 +30,6 @@ def main(folder, kill_step=None):
         model.train()
         scale = 1 + 0.1 * torch.rand(()).item()
         for inputs, targets in train:
-            if accelerator.updates == kill_step:
-                os.kill(os.getpid(), signal.SIGKILL)
             accelerator.backward(scale * F.mse_loss(model(inputs), targets), count=(inputs[:, 0] > -9).sum())
             optimizer.step()
             scheduler.step()
@@ -50,4 +44,4 @@ def main(folder, kill_step=None):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    main()

@@ -1,0 +1,96 @@
+"""Runs that a release stored still predict and resume. Each release itself, taken from git, stores them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
+from make_runs import RUNS
+from safetensors.torch import load_file
+
+RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6"
+QUICK = {("68a976f", "table"), ("7c92e79", "grey"), ("0f344a8", "masks"), ("1cfced6", "three_lines")}
+ROUNDING = {"photos": 1e-2, "masks": 1e-2}  # Adam and Muon amplify the older releases' other order of sums
+
+
+def cases(releases, names):
+    pairs = [(release, name) for release in releases for name in names]
+    return [pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow) for pair in pairs]
+
+
+def stored_run(release, name, tmp_path, monkeypatch):
+    archive = subprocess.run(["git", "archive", release, "common", "scripts"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the git history")
+    (code := tmp_path / "code").mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+    (code / "scripts").rename(code / "common/scripts")
+    monkeypatch.chdir(tmp_path)
+    environment = os.environ | {"PYTHONPATH": f"{code}:{ROOT / 'tests'}"}
+    run([sys.executable, ROOT / "tests/released/make_runs.py", code, name], tmp_path / "log", env=environment)
+    (folder,) = Path("runs").iterdir()
+    return folder, shutil.copytree(folder, tmp_path / "finished")
+
+
+def interrupt(folder, step):
+    rewind(folder, Path("rewound"), step)
+    shutil.rmtree(folder)
+    Path("rewound").rename(folder)
+
+
+def distance(first, second):
+    ours, theirs = (load_file(each / "model.safetensors") for each in (first, second))
+    return torch.cat([(ours[name] - theirs[name]).flatten().double() for name in ours]).norm()
+
+
+def contents(path):
+    return path.read_bytes() if path.is_file() else {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+@pytest.mark.parametrize(("release", "name"), cases(RELEASES, RUNS))
+def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, monkeypatch, capsys):
+    folder, finished = stored_run(release, name, tmp_path, monkeypatch)
+    file, flags, source = RUNS[name]
+
+    def repeat_the_command():
+        script(file).main(script(file).parse_args(words(flags)))
+        assert list(Path("runs").iterdir()) == [folder]
+
+    predict(folder, Path(source), Path("again"))
+    assert contents(Path("again")) == contents(Path("predicted"))
+    repeat_the_command()
+    assert results(folder) == results(finished) and "already finished" in capsys.readouterr().out
+
+    rounding = ROUNDING.get(name, 1e-6)
+    for step in checkpoint_steps(folder)[:2]:  # the second checkpoint is in today's format
+        interrupt(folder, step)
+        predict(folder, Path(source), Path(f"unfinished-{step}"))
+        repeat_the_command()
+        assert results(folder)["resumed_from_step"] == step and weight_gap(folder, finished) <= rounding
+        # An untrained model may lie within the rounding too.
+        assert distance(folder, finished) < 0.1 * distance(min(finished.glob("checkpoints/step-*")), finished)
+        losses = [[row["loss"] for row in logged(each)] for each in (folder, finished)]
+        assert losses[0] == pytest.approx(losses[1], rel=10 * rounding)
+        assert json.loads((folder / "held_out.json").read_text()) == json.loads(
+            (finished / "held_out.json").read_text()
+        )
+    predict(folder, Path(source), Path("resumed"))
+
+
+@pytest.mark.parametrize(("release", "name"), cases(RELEASES[2:], ["three_lines", "template"]))
+def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
+    folder, finished = stored_run(release, name, tmp_path, monkeypatch)
+    commands = {"template": [ROOT / "scripts/template.py", "--epochs", "2"]}
+    command = [sys.executable, *commands.get(name, [ROOT / "tests/released/three_lines.py"])]
+    if name == "template":
+        assert "already finished" in run(command, tmp_path / "log")
+    interrupt(folder, step := checkpoint_steps(folder)[-2])
+    run(command, tmp_path / "log")
+    assert results(folder)["resumed_from_step"] == step and list(Path("runs").iterdir()) == [folder]
+    for file in "model.safetensors", "metrics.jsonl":
+        assert contents(folder / file) == contents(finished / file)
