@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from common._core.record.journal import Scores
@@ -27,8 +26,7 @@ _Z = 1.96
 class Metrics:
     """A subclass passes each batch's sums to `add_sums`, and works out `scores` from `self.sums`."""
 
-    headline: str = "loss"  # the score that the report shows first, and that picks the best weights
-    higher_is_better: bool | None = None  # None: yes, unless it is the loss
+    headline: str = "loss"  # the score that the report shows first
     most_examples: int = 0
 
     def __init__(self, spec: dict[str, Any] | None = None) -> None:
@@ -42,8 +40,6 @@ class Metrics:
             if isinstance(amount, Tensor):
                 amount = amount.detach().to("cpu", torch.float64 if amount.is_floating_point() else torch.int64)
             self.sums[name] = self.sums[name] + amount if name in self.sums else amount
-
-    _add = add_sums
 
     def _remember(self, *columns: Tensor) -> None:
         if room := self.most_examples - len(self.examples):
@@ -64,14 +60,6 @@ class Metrics:
     def drawing(self, split: str) -> Callable[[Any], None] | None:
         return (lambda figure: self.draw(figure, split)) if self._draws else None
 
-    def combine_processes(self) -> None:
-        """Where each process has added only its own samples, in place of gathering them."""
-        shards = gather_object([(self.sums, self.examples)])
-        self.sums = {}
-        for sums, _ in shards:
-            self.add_sums(**sums)
-        self.examples = self._choose_examples([example for _, examples in shards for example in examples])
-
     def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         return examples[: self.most_examples]
 
@@ -81,25 +69,12 @@ class Metrics:
     def _interval(self) -> dict[str, list[float]]:
         return {}
 
-    def merit(self) -> float:
-        """Higher is better."""
-        return self._merit_of(self.scores())
-
-    def _merit_of(self, scores: dict[str, Any]) -> float:
-        higher = self.headline != "loss" if self.higher_is_better is None else self.higher_is_better
-        return scores[self.headline] * (1 if higher else -1)
-
     def draw(self, figure: "SubFigure", split: str) -> None:
         """Override this to add a panel of your own to the report."""
 
 
 class Means(Metrics):
-    """The mean of each named value. `highest` or `lowest` names the one that picks the best weights."""
-
-    def __init__(self, spec: dict[str, Any] | None = None, *, highest: str = "", lowest: str = "loss") -> None:
-        super().__init__(spec)
-        self.headline = highest or lowest
-        self.higher_is_better = bool(highest)
+    """The mean of each named value."""
 
     def add(self, **values: Any) -> None:
         for name, value in values.items():
@@ -195,11 +170,6 @@ class SegmentationMetrics(Metrics):
     headline = "miou"
     most_examples = 3
 
-    def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor]) -> None:
-        losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
-        self.add_sums(samples=len(masks), loss=losses.double().sum().item(), loss_pixels=(masks != IGNORE).sum().item())
-        self._add_counts(self.measure(logits, masks, images, full_masks, losses)[2])
-
     def measure(
         self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor], losses: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -212,11 +182,12 @@ class SegmentationMetrics(Metrics):
         ]
         return losses.double().flatten(1).sum(1), (masks != IGNORE).flatten(1).sum(1), torch.stack(counts)
 
+    def add(self, logits: Tensor, masks: Tensor, images: Tensor, full_masks: Sequence[Tensor]) -> None:
+        losses = F.cross_entropy(logits, masks.long(), ignore_index=IGNORE, reduction="none")
+        self.add_measured(*self.measure(logits, masks, images, full_masks, losses))
+
     def add_measured(self, losses: Tensor, pixels: Tensor, counts: Tensor) -> None:
         self.add_sums(samples=len(losses), loss=losses.sum().item(), loss_pixels=pixels.sum().item())
-        self._add_counts(counts)
-
-    def _add_counts(self, counts: Tensor) -> None:
         for of_image in counts.cpu().numpy():
             true, predicted, both = of_image
             is_few = len(self.sums.get("by_image", [])) < _FEW_SAMPLES
@@ -290,9 +261,6 @@ class RegressionMetrics(Metrics):
         deviations = (targets - targets.mean()) ** 2
         spreads = (deviations.sum() - deviations * samples / (samples - 1)).clip(min=1e-12)
         return {"r2": _jackknife(r2, 1 - (errors.sum() - errors) / spreads, lowest=-math.inf)}
-
-    def _merit_of(self, scores: dict[str, Any]) -> float:
-        return -scores["rmse"]
 
     def draw(self, figure: "SubFigure", split: str) -> None:
         from common import _panels  # matplotlib is slow to import

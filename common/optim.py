@@ -28,9 +28,7 @@ def build_optimizer(
         biases_and_scales = [each for each in parameters if each.ndim <= 1]
         groups.append({"params": weights, "weight_decay": args.weight_decay} | rate)
         groups.append({"params": biases_and_scales, "weight_decay": 0.0} | rate)
-    optimizer: Any = _named_optimizer(groups, args)
-    optimizer.follows_flags = True  # so results.json may give them as its options
-    return optimizer
+    return _named_optimizer(groups, args)
 
 
 def _named_optimizer(groups: list[dict[str, Any]], args: Namespace) -> torch.optim.Optimizer:
@@ -69,30 +67,15 @@ def _step_in_memory_order(optimizer: torch.optim.Optimizer) -> None:
 
 def build_scheduler(optimizer: torch.optim.Optimizer, args: Namespace, total_steps: int) -> LambdaLR:
     """--schedule and --warmup, on each parameter group's own learning rate."""
+    warmup_steps = round(args.warmup * total_steps)
 
-    def rule(step: int, peak: float = 1.0) -> float:
-        return _scheduled(peak, args.schedule, args.warmup, step, total_steps)
+    def factor(step: int) -> float:
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        done = (step - warmup_steps) / max(1, total_steps - warmup_steps)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.schedule]
 
-    return _Schedule(optimizer, rule)
-
-
-class _Schedule(LambdaLR):
-    def get_lr(self) -> list[Any]:
-        """Multiplying by the peak only afterwards would round otherwise than `learning_rate` does."""
-        return [rule(self.last_epoch, peak) for rule, peak in zip(self.lr_lambdas, self.base_lrs)]  # type: ignore[call-arg]
-
-
-def learning_rate(args: Namespace, step: int, total_steps: int) -> float:
-    """The learning rate for the update that follows `step` finished ones."""
-    return _scheduled(args.lr, args.schedule, args.warmup, step, total_steps)
-
-
-def _scheduled(peak: float, schedule: str, warmup: float, step: int, total_steps: int) -> float:
-    warmup_steps = round(warmup * total_steps)
-    if step < warmup_steps:
-        return peak * (step + 1) / warmup_steps
-    done = (step - warmup_steps) / max(1, total_steps - warmup_steps)
-    return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
+    return LambdaLR(optimizer, factor)
 
 
 class Muon(torch.optim.AdamW):

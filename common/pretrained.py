@@ -24,11 +24,13 @@ RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50"
 Weights = dict[str, Tensor]
 
 
-def read(args: Namespace, timm: bool = False) -> tuple[Weights | None, dict[str, Any]]:
-    """The weights of --pretrained, and the --model, --mean and --std that go with them. Only with `timm` may they be
-    for another architecture than torchvision's ResNets."""
+def fetch(args: Namespace, timm: bool = False) -> Weights | None:
+    """The weights of --pretrained. It sets the --model, --mean and --std that go with them in `args`.
+
+    Only with `timm` may they be for another architecture than torchvision's ResNets.
+    """
     if args.pretrained in (None, "", "none"):
-        return None, {}
+        return None
     weights, normalisation, named = on_main(lambda: _read(args.pretrained))
     depth = len({name.split(".")[1] for name in weights if name.startswith("layer3.")})
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
@@ -43,13 +45,8 @@ def read(args: Namespace, timm: bool = False) -> tuple[Weights | None, dict[str,
         )
     if "model" in args.given and args.model.split(".")[0] != found.split(".")[0]:
         raise UserError(f"--pretrained {args.pretrained} is a {found}, but --model is {args.model}. Leave --model out.")
-    return weights, {"model": found} | {name: each for name, each in normalisation.items() if name not in args.given}
-
-
-def fetch(args: Namespace, timm: bool = False) -> Weights | None:
-    """As `read`, but it writes the options into `args`."""
-    weights, implied = read(args, timm)
-    vars(args).update(implied)
+    args.model = found
+    vars(args).update({name: each for name, each in normalisation.items() if name not in args.given})
     return weights
 
 

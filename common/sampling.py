@@ -10,45 +10,28 @@ from torch import Tensor
 
 
 @dataclass
-class StepSampler:
-    """One epoch's batches of keys, from `first_step` on. A key is `epoch * samples + index`: it names the sample
-    and fixes its augmentation.
+class ShuffledKeys:
+    """A batch sampler, whose order follows the seed and the epoch.
 
-    The scripts take `global_batches`. Iterating gives each as micro-batches, for loops that deal those out themselves.
+    A key is `epoch * samples + index`: it is the sample's id, and seeds its augmentation.
     """
 
     samples: int
-    global_batch: int
-    processes: int = 1
-    batch_limit: int | None = None
-    seed: int | None = None  # None keeps the stored order
-    first_step: int = 0
+    batch_size: int
+    seed: int
+    epoch: int = 0
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / self.global_batch)
-
-    @property
-    def accumulation(self) -> int:
-        largest = min(self.global_batch, self.samples)
-        return math.ceil(largest / (self.processes * (self.batch_limit or largest)))
-
-    def global_batches(self) -> Iterator[np.ndarray]:
-        epoch, done = divmod(self.first_step, self.steps_per_epoch)
-        keys = np.arange(self.samples) + epoch * self.samples
-        if self.seed is not None:
-            np.random.default_rng([self.seed, epoch]).shuffle(keys)
-        for start in range(done * self.global_batch, self.samples, self.global_batch):
-            yield keys[start : start + self.global_batch]
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for keys in self.global_batches():
-            for part in np.array_split(keys, self.processes * self.accumulation):
-                yield part.tolist()
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        steps_left = self.steps_per_epoch - self.first_step % self.steps_per_epoch
-        return steps_left * self.processes * self.accumulation
+        return math.ceil(self.samples / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        keys = np.arange(self.samples) + self.epoch * self.samples
+        np.random.default_rng([self.seed, self.epoch]).shuffle(keys)
+        for start in range(0, self.samples, self.batch_size):
+            yield keys[start : start + self.batch_size].tolist()
 
 
 def uniform_draws(keys: Tensor, seed: int, count: int) -> Tensor:

@@ -1,6 +1,5 @@
 """What the scripts that use and check a run share: reading its folder, finished or not, and writing their output."""
 
-import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -115,10 +114,3 @@ def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:
 def uncertainty(metrics: Metrics, split: str) -> str:
     """A sentence, if the split has few samples."""
     return "".join(summary.uncertainties(split, metrics.sums.get("samples"), metrics._interval()))
-
-
-def __getattr__(name: str) -> Any:
-    """What only copies of earlier scripts use."""
-    if name not in ("Shard", "combined_scores"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("common._released.shards"), name)

@@ -3,10 +3,9 @@
 It uses only what any script can: the accelerator's public arguments and methods.
 """
 
-import importlib
 import math
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +20,7 @@ from common._core.saving import formats
 from common.data import Data, Split
 from common.errors import UserError, refuse_if_any
 from common.options import _own_flag
-from common.sampling import StepSampler
+from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
@@ -73,7 +72,7 @@ def loaders(
     for split in data.train, *data.evaluation:
         split.workers = _own_flag(args, "workers", 0)
     global_batch = _global_batch_size(args, formats.peek(accelerator.run_dir), accelerator.num_processes)
-    shuffled = _ShuffledKeys(len(data.train), global_batch, args.seed)
+    shuffled = ShuffledKeys(len(data.train), global_batch, args.seed)
     train_loader = data.train.loader(shuffled, accelerator.device, collate(training=True))
     return train_loader, {
         split.name: evaluation_loader(accelerator, split, args.batch_size, global_batch, collate(training=False))
@@ -120,7 +119,7 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
         facts={"schedule_steps": schedule_steps},
     )
     if data:
-        facts = {"data": data.source, "data_digest": data.digest, "data_probe": data.probe}
+        facts = {"data": data.source, "data_digest": data.digest}
         files = {"held_out.json": data.held_out_names(), "data.json": data.summary}
         card = {"task": data.task, "spec": data.spec}
         accelerator.describe(facts=facts | {"reading": data.reader_version}, files=files | {"model.json": card})
@@ -140,23 +139,6 @@ class Scoring:
 
     def at_end(self) -> list[tuple[str, DataLoader]]:
         return self._loaders[self._up_to_date :]
-
-
-class _ShuffledKeys:
-    """A batch sampler. The seed and the epoch fix its order."""
-
-    def __init__(self, samples: int, batch_size: int, seed: int) -> None:
-        self.steps = StepSampler(samples, batch_size, seed=seed)
-        self.batch_size = batch_size
-
-    def set_epoch(self, epoch: int) -> None:
-        self.steps.first_step = epoch * len(self)
-
-    def __len__(self) -> int:
-        return self.steps.steps_per_epoch
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return (keys.tolist() for keys in self.steps.global_batches())
 
 
 def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: int) -> int:
@@ -190,10 +172,3 @@ def _free_flags(args: Namespace, earlier: dict[str, Any] | None) -> set[str]:
         one_sided = ours.keys() ^ earlier.get("flags", earlier["options"]).keys()
         free |= {name for name in one_sided if ours.get(name) == added.get(name, ours.get(name))} - {"script"}
     return free
-
-
-def __getattr__(name: str) -> Any:
-    """What only copies of earlier scripts use."""
-    if name != "Plan":
-        raise AttributeError(name)
-    return importlib.import_module("common._released.plan").Plan

@@ -108,9 +108,7 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     elif args.model == "speedrun":
         model = Speedrun(classes)
     else:
-        model = pretrained.timm_model(args.model, classes, spec["image_size"])
-        if getattr(args, "recipe", None) == "transfer":  # it rounds otherwise, and the earlier recipes keep their bytes
-            model = use_faster_linears(model)
+        model = use_faster_linears(pretrained.timm_model(args.model, classes, spec["image_size"]))
     return use_matmul_convolutions(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from common import Accelerator, run_earlier_template  # CHANGED
+from common import Accelerator  # CHANGED
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -54,5 +54,4 @@ def main(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_earlier_template(__file__)  # for that template's flags; it does nothing in an edited copy, so delete it there
     main(parse_args())

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("helpers")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches():
-    gc.freeze()  # a script written for `Run` searches the live objects, and by now those of the imports are many
+    gc.freeze()  # or each collection walks the imports' objects
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDP_RECIPES_CACHE", f"{folder}/cache")
         patch.setenv("HF_HOME", f"{folder}/huggingface")  # also hides the developer's `accelerate config`

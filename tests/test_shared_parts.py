@@ -12,7 +12,7 @@ from helpers import parse, script, train
 from common import options
 from common.augment import move_masks, preprocess
 from common.data import Split
-from common.optim import Muon, build_optimizer, learning_rate, orthogonalise
+from common.optim import Muon, build_optimizer, build_scheduler, orthogonalise
 from common.sampling import uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
 
@@ -72,7 +72,13 @@ def test_a_mask_moves_with_its_image():
 
 def test_the_rate_warms_up_and_falls():
     args = parse("regression", "--lr 2 --warmup 0.2 --schedule cosine")
-    assert [learning_rate(args, step, 10) for step in (0, 1, 2, 6, 10)] == pytest.approx([1, 2, 2, 1, 0])
+    optimizer = build_optimizer(torch.nn.Linear(1, 1), args)
+    scheduler, rates = build_scheduler(optimizer, args, 10), []
+    for _ in range(11):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    assert [rates[step] for step in (0, 1, 2, 6, 10)] == pytest.approx([1, 2, 2, 1, 0])
 
 
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
@@ -128,9 +134,10 @@ RECIPES = [
 
 @pytest.mark.parametrize(("name", "recipe"), RECIPES)
 def test_every_recipe_trains_with_a_last_batch_of_one(tmp_path, name, recipe):
-    offline = "" if name == "fashion_mnist" else "--pretrained none --model resnet18"
+    source = parse(name, "--recipe", recipe).__dict__.get("pretrained")
+    offline = f"--pretrained none --model {source.removeprefix('timm/').split('.')[0]}" if source else ""
     flags = f"--recipe {recipe} --data synthetic --limit-train 5 --limit-eval 3 --global-batch-size 4 --epochs 1"
-    assert train(name, tmp_path, flags, "" if (name, recipe) == ("cifar100", "fast") else offline)["steps"] == 2
+    assert train(name, tmp_path, flags, offline)["steps"] == 2
 
 
 def test_muon_steps_kernels_along_their_orthogonalised_momentum_and_the_rest_as_adamw():

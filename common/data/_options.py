@@ -48,9 +48,7 @@ class ReadOptions:
     def of(cls, args: Namespace, reader_version: int = READER_VERSION, model_spec: Any = None) -> "ReadOptions":
         values = {each.name: getattr(args, each.name) for each in fields(cls) if hasattr(args, each.name)}
         values |= {name: _own_flag(args, name) for name in ADDED_FLAGS}
-        released = getattr(args, "_origin", {})  # where copies of the released score.py put these two
-        values["reader_version"] = released.get("reading", reader_version)
-        values["model_spec"] = released.get("spec", model_spec)
+        values |= {"reader_version": reader_version, "model_spec": model_spec}
         return cls(**values)
 
     @property

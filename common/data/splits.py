@@ -1,13 +1,11 @@
 """Splits as the loop sees them, and how the options cut them from the stored arrays."""
 
 import dataclasses
-import importlib
 import json
 import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,12 +72,6 @@ class Split:
         size = len(self) * (self.arrays["inputs"][0].nbytes + self.arrays["targets"][0].nbytes)
         return size < GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
 
-    def count_targets(self, keys: np.ndarray) -> int:
-        """What the loss is averaged over: labelled pixels, or else samples."""
-        if "labelled" not in self.arrays:
-            return len(keys)
-        return int(self.arrays["labelled"][self.rows[keys % len(self)]].sum())
-
     def some_inputs(self, values: int) -> Tensor:
         """Evenly spaced samples that hold about this many numbers, to fit a first layer to."""
         count = max(64, values // self.arrays["inputs"][0].size)
@@ -106,8 +98,6 @@ class Split:
             return self.rows.tolist()
         lines = self.arrays["names"].tobytes().splitlines()
         return json.loads(b"[" + b",".join(lines[row] for row in self.rows.tolist()) + b"]")
-
-    _names = names  # as copies of the released score.py call it
 
 
 @dataclass
@@ -138,8 +128,6 @@ class Data:
     digest: str  # of the content, so it is the same wherever the files lie
     train: Split
     evaluation: list[Split]  # validation before test
-    names_file: Path | None = None
-    probe: str | None = None  # of a few samples, where `digest` could not cover the content
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
     task: str | None = None  # classification, segmentation or regression
     reader_version: int = READER_VERSION
@@ -153,22 +141,6 @@ class Data:
         ):
             return []
         return dataclasses.replace(self.evaluation[0], rows=np.sort(self.evaluation[0].rows)).names()
-
-    @classmethod
-    def from_datasets(
-        cls,
-        args: Namespace,
-        train: Any,
-        validation: Any = None,
-        test: Any = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        *,
-        target_counts: Sequence[int] | None = None,
-        spec: dict[str, Any] | None = None,
-    ) -> "Data":
-        """For `Run`. `common.Accelerator` takes a script's own loaders."""
-        released = importlib.import_module("common.data._datasets")  # only `Run` takes such data
-        return released.from_datasets(cls, args, train, validation, test, collate_fn, target_counts, spec)
 
 
 def _agreed(data: Data) -> Data:

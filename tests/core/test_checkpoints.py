@@ -14,7 +14,7 @@ from helpers import checkpoint_steps, logged, parse, predict, refusal, results, 
 from made_data import class_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common import tools
+from common import Accelerator, tools
 from common._compare import compare
 from common._core.processes import launch
 
@@ -210,7 +210,10 @@ def test_missing_final_weights_are_written_again(finished, tmp_path):
 
 def test_a_finished_result_stays_until_its_extension_ends(finished, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(finished, tmp_path / "run")
-    monkeypatch.setattr("common.optim._scheduled", lambda peak, _, __, step, ___: peak if step < 21 else sys.exit(9))
+    backward = Accelerator.backward
+    monkeypatch.setattr(
+        Accelerator, "backward", lambda self, x: backward(self, x) if self.updates < 21 else sys.exit(9)
+    )
     with pytest.raises(SystemExit, match="9"):
         train("regression", folder, FLAGS, "--epochs 5")
     assert checkpoint_steps(folder)[-1] == 20 and results(folder) == results(finished)

@@ -28,17 +28,6 @@ def test_our_scripts_pass(tmp_path, name):
     assert verify(tmp_path, 0, script_file(name), SHIPPED[name]).count("holds") == 3
 
 
-def test_a_script_written_for_run_passes(tmp_path):
-    assert verify(tmp_path, 0, ROOT / "common/_released/template.py", TINY).count("holds") == 3
-
-
-@pytest.mark.parametrize("script", [script_file("cifar100"), ROOT / "common/_released/template.py"])
-def test_a_sound_script_passes_with_the_same_micro_batches_on_one_process_and_three(tmp_path, script):
-    flags = "--recipe fast --image-size 16" * (script.stem == "cifar100")
-    output = verify(tmp_path, 0, script, TINY, "--batch-size 4", flags)
-    assert "with smaller micro-batches" in output and output.count("holds") == 3
-
-
 def test_dropout_passes_under_bitwise(tmp_path):
     assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", "none").count("holds") == 3
 

@@ -228,14 +228,11 @@ class Run:
             self.check_in(flush_losses=True)
             ran_out = self.phase is Phase.LOOP_OVER
             ended_early = not ran_out and self.position.updates < self.length.updates
-            self.record.finish(self.results(ended_early), is_saved=ran_out and self.saves.holds(self.position))
+            self.record.finish(self.record.results(ended_early), is_saved=ran_out and self.saves.holds(self.position))
         self.close()
         on_main(lambda: None)  # nobody goes on until the folder is free
         self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
         notify("finished", run=self)
-
-    def results(self, ended_early: bool) -> Row:
-        return self.record.results(ended_early)
 
     def close(self, failed: bool = False) -> None:
         if not self.is_open:

@@ -32,7 +32,7 @@ def stored_run(release, name, tmp_path, monkeypatch):
     (code / "scripts").rename(code / "common/scripts")
     monkeypatch.chdir(tmp_path)
     environment = os.environ | {"PYTHONPATH": f"{code}:{ROOT / 'tests'}"}
-    run([sys.executable, ROOT / "tests/released/make_runs.py", code, name], tmp_path / "log", env=environment)
+    run([sys.executable, ROOT / "tests/stored/make_runs.py", code, name], tmp_path / "log", env=environment)
     (folder,) = Path("runs").iterdir()
     return folder, shutil.copytree(folder, tmp_path / "finished")
 
@@ -86,7 +86,7 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
 def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
     folder, finished = stored_run(release, name, tmp_path, monkeypatch)
     commands = {"template": [ROOT / "scripts/template.py", "--epochs", "2"]}
-    command = [sys.executable, *commands.get(name, [ROOT / "tests/released/three_lines.py"])]
+    command = [sys.executable, *commands.get(name, [ROOT / "tests/stored/three_lines.py"])]
     if name == "template":
         assert "already finished" in run(command, tmp_path / "log")
     interrupt(folder, step := checkpoint_steps(folder)[-2])

@@ -1,1 +1,0 @@
-"""What only programs written against earlier releases need. `common/_moved.py` alone leads here."""
