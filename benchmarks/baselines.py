@@ -23,8 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from common._core.processes.machine import available_cores
-from common._core.record.journal import UNTIMED_STEPS
+from common.accelerator import UNTIMED_STEPS, available_cores
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -1,4 +1,4 @@
-"""What a step, a check-in, a save and a resume send: the collectives, and the bytes that one process puts into them.
+"""What a step, a sync, a save and a resume send: the collectives, and the bytes that one process puts into them.
 
 Then how often the host waits for the device in a step, on two pretended GPUs.
 """
@@ -66,8 +66,8 @@ def worker(folder: Path) -> None:
     def beyond_step(total: Traffic) -> Traffic:
         return total[0] - step[0], total[1] - step[1]
 
-    # The first steps are each followed by a check-in.
-    row = {"step": step, "bitwise step": min(bitwise[1:]), "check-in": beyond_step(fresh[2])}
+    # The first steps are each followed by a sync.
+    row = {"step": step, "bitwise step": min(bitwise[1:]), "sync": beyond_step(fresh[2])}
     row |= {"save": beyond_step(fresh[SAVE_STEP]), "resume": resumed[0]}
     if os.environ["RANK"] == "0":
         cells = {name: f"{count} / {size:,}" for name, (count, size) in row.items()}

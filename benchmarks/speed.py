@@ -17,8 +17,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from watch import ROOT, launcher, watch
 
-from common._matmul import linear
 from common.data import load_images, load_segmentation, load_table
+from common.small_maps.matmul import linear
 from common.tools import available_cores, bfloat16_hint, table
 
 GPUS = torch.cuda.device_count()

@@ -1,5 +1,5 @@
 """A message for the user, with no traceback, printed once on each machine."""
 
-from common._core.errors import MOST_LISTED, UserError, refuse_if_any, warn
+from common.accelerator import MOST_LISTED, UserError, a_few, refuse_if_any, warn
 
-__all__ = ["MOST_LISTED", "UserError", "refuse_if_any", "warn"]
+__all__ = ["MOST_LISTED", "UserError", "a_few", "refuse_if_any", "warn"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from common._matmul import matmul
+from common.small_maps.matmul import matmul
 
 _Product = Callable[[Tensor, Tensor], Tensor]
 

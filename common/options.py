@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from common._core.errors import first_to_say, warn
+from common.accelerator import first_to_say
+from common.errors import warn
 
 Recipes = dict[str, dict[str, Any]]
 

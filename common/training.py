@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
 from common import Accelerator, options
-from common._core.processes import launch
-from common._core.saving import formats
+from common.accelerator import formats, tune_gpus
 from common.data import Data, Split
 from common.errors import UserError, refuse_if_any
 from common.options import _own_flag
@@ -32,7 +31,7 @@ def accelerator_arguments(
     """`best` is the score that picks the best weights unless --best-by names another, as in "max:accuracy"."""
     bitwise = bool(_own_flag(args, "bitwise"))
     if torch.cuda.is_available():
-        launch.tune_gpus(bitwise)
+        tune_gpus(bitwise)
     return {
         "run_dir": args.output_dir,
         "config": options._shared_by_machines(args),

@@ -16,7 +16,7 @@ import torch._dynamo
 from accelerate import PartialState
 from helpers import free_port
 
-import common._core.display.report  # noqa: F401
+import common.accelerator.display.report  # noqa: F401
 
 
 def member(job, rank, size, port):

@@ -38,7 +38,11 @@ def parse(name, *flags):
 def train(name, folder, *flags, draw=False):
     """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
     module = script(name)
-    with contextlib.nullcontext() if draw else mock.patch("common._core.display.report.draw_report", return_value=b""):
+    with (
+        contextlib.nullcontext()
+        if draw
+        else mock.patch("common.accelerator.display.report.draw_report", return_value=b"")
+    ):
         module.main(module.parse_args(words("--output-dir", folder, *flags)))
     return results(folder) if (folder / "results.json").exists() else None
 

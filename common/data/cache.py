@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from common._core.saving.files import as_json, lock, write_whole
+from common.accelerator import as_json, lock, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError, warn
 

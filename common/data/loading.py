@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from common._core.processes.group import on_main, once_per_machine
-from common._core.saving.files import as_json, write_whole
-from common.data import _checks, _summary, cache, folders, hub, synthetic
-from common.data._images import reader as classification
-from common.data._masks import reader as segmentation
-from common.data._options import ADDED_FLAGS, ReadOptions, reader_version_of
+from common.accelerator import as_json, on_main, once_per_machine, write_whole
+from common.data import cache, checks, folders, hub, summary, synthetic
+from common.data.images import reader as classification
+from common.data.masks import reader as segmentation
+from common.data.read_options import ADDED_FLAGS, ReadOptions, reader_version_of
 from common.data.splits import Arrays, Data, Split, _agreed, cut_splits
 from common.errors import UserError, warn
 from common.options import _own_flag
@@ -75,7 +74,7 @@ def _masks(options: ReadOptions) -> Stored:
 def _table(options: ReadOptions) -> Stored:
     if options.data == "synthetic":
         return _generated(options, *synthetic.rows())
-    from common.data._tabular import reader as tabular  # pandas is slow to import
+    from common.data.tables import reader as tabular  # pandas is slow to import
 
     identity = ["table", options.target, options.drop, options.categorical, options.decimal]
     identity += [options.val_fraction, options.limit_train]  # the scaling depends on which rows train
@@ -141,19 +140,19 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
 
 
 def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> dict[str, Any]:
-    counts = _summary.class_counts(data)
-    summary = _summary.describe(data, counts, record.get("origins", {}), record.get("skipped", []))
-    print(_summary.as_lines(summary, data.task), flush=True)
-    found = list(_checks.findings(data, counts))
+    counts = summary.class_counts(data)
+    described = summary.describe(data, counts, record.get("origins", {}), record.get("skipped", []))
+    print(summary.as_lines(described, data.task), flush=True)
+    found = list(checks.findings(data, counts))
     for finding in found:
         if finding.fatal and options.strict:
             raise UserError(f"in {options.data}, {finding.text}")
         warn(finding.text)
-    return summary | {"warnings": record["notes"] + [finding.text for finding in found]}
+    return described | {"warnings": record["notes"] + [finding.text for finding in found]}
 
 
 def _write_check(data: Data, args: Namespace) -> None:
-    from common.data._preview import draw  # matplotlib is slow to import
+    from common.data.preview import draw  # matplotlib is slow to import
 
     (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
     if (card := folder / "model.json").exists() and json.loads(card.read_bytes()).get("spec") != data.spec:

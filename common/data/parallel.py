@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any
 
-from common._core.display.console import Progress
-from common._core.processes.machine import available_cores
-from common._core.processes.watch import end_with_parent
+from common.accelerator import Progress, available_cores, end_with_parent
 from common.errors import UserError
 
 Item = tuple[Any, ...]

@@ -14,9 +14,9 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from common._core.processes.watch import obey_only_parent
-from common.data._hold_out import spread_classes
-from common.data._options import READER_VERSION, ReadOptions
+from common.accelerator import obey_only_parent
+from common.data.hold_out import spread_classes
+from common.data.read_options import READER_VERSION, ReadOptions
 from common.errors import UserError, refuse_if_any, warn
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples

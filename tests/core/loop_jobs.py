@@ -55,7 +55,7 @@ BITWISE = [dropout_and_batchnorm, habits.token_losses, habits.sparse_embedding, 
 def run(root, habit, name, kill_at=None, folder=None, **options):
     here = root / str(PartialState().num_processes)
     with pytest.raises(Killed) if kill_at else contextlib.nullcontext():
-        with mock.patch("common._core.display.report.draw_report", return_value=b""):
+        with mock.patch("common.accelerator.display.report.draw_report", return_value=b""):
             net = habit(maker((folder or here) / habit.__name__ / name, kill_at, **options))
         if PartialState().is_last_process:
             torch.save(net.state_dict(), here / f"{habit.__name__}-{name}.pt")

@@ -159,7 +159,7 @@ def main(root):
             return Accelerator(run_dir=root / name / str(number), **{"config": {}} | options)
 
         try:
-            with mock.patch("common._core.display.report.draw_report", return_value=b""):
+            with mock.patch("common.accelerator.display.report.draw_report", return_value=b""):
                 function(make)
             outcome = "ok"
         except BaseException:

@@ -1,6 +1,8 @@
 """`common.Accelerator` on one process: its arguments, its folder and its seeds."""
 
 import ast
+import graphlib
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -15,7 +17,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from common import Accelerator
-from common._core.batches.micro_batches import Splitter
+from common.accelerator.batches.micro_batches import Splitter
+from common.accelerator.batches.randomness import hashed
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -75,7 +78,7 @@ def test_the_run_follows_the_seed_and_no_two_readings_share_random_numbers():
 
 SCRIPT = """
 import random, numpy, torch
-from my_core.accelerator import Accelerator
+from my_core import Accelerator
 print("drew", torch.rand(1).item(), numpy.random.rand(), random.random())
 accelerator, model = Accelerator(), torch.nn.Linear(1, 1)
 loader = torch.utils.data.DataLoader(torch.ones(4, 1), 2)
@@ -88,7 +91,7 @@ for epoch in accelerator.epochs(loader, 1):
 
 
 def test_a_copy_of_the_core_stands_alone_seeds_a_script_that_does_not_and_misses_end_training(tmp_path):
-    shutil.copytree(ROOT / "common/_core", "my_core")
+    shutil.copytree(ROOT / "common/accelerator", "my_core")
     (tmp_path / "mine.py").write_text("import sys; sys.modules['common'] = None" + SCRIPT)
     output = run([sys.executable, "mine.py"], tmp_path / "log")
     assert f"drew {torch.rand(1, generator=torch.Generator().manual_seed(0)).item()} 0.5488" in output
@@ -118,7 +121,7 @@ def test_the_template_is_short_and_loads_only_the_core():
     assert len((ROOT / "scripts/template.py").read_text().splitlines()) < 60
     code = "import sys, template; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT / "scripts").split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("common.")} == {"_core", "_moved"}
+    assert {name.split(".")[1] for name in loaded if name.startswith("common.")} == {"accelerator"}
 
 
 def imports(path):
@@ -129,11 +132,39 @@ def imports(path):
             yield from (each.name for each in node.names)
 
 
-def test_scripts_import_only_documented_names_and_nothing_imports_the_adapters():
+def test_scripts_import_only_documented_names():
     manual = (ROOT / "docs/architecture.md").read_text()
     for script in (ROOT / "scripts").glob("*.py"):
         for name in (name for name in imports(script) if name.startswith("common")):
-            if not name.startswith("common._verify"):
-                assert "._" not in name and f"`{name.split('.')[-1]}" in manual, (script.name, name)
-    for file in (file for file in (ROOT / "common").rglob("*.py") if "_released" not in file.parts):
-        assert not any("_released" in name for name in imports(file)), file
+            assert f"`{name.split('.')[-1]}" in manual, (script.name, name)
+
+
+def test_the_accelerator_stands_alone_and_is_used_through_its_exports():
+    for file in (ROOT / "common").rglob("*.py"):
+        ours = [name for name in imports(file) if name.startswith("common.")]
+        if file.is_relative_to(ROOT / "common/accelerator"):
+            assert not ours, file
+        elif file != ROOT / "common/__init__.py":
+            assert all(name.count(".") <= 2 for name in ours if name.startswith("common.accelerator")), file
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("common/**/*.py")}
+    graph = {}
+    for module, file in files.items():
+        found = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+                for name in (f"{source}.{each.name}" for each in node.names):
+                    found.add(next((x for x in (name, source, f"{source}.__init__") if x in files), None))
+        graph[module] = found - {None, module}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files) > 80
+
+
+def test_seed_keys_give_the_numbers_that_stored_runs_go_on_from():
+    assert [hashed(key) for key in ((1, 2, 3), (2**64 - 1, 0), (0,))] == [
+        529344067295497451,
+        4358481687155754187,
+        -8753497827991233192,
+    ]

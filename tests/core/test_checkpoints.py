@@ -15,8 +15,8 @@ from made_data import class_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common import Accelerator, tools
-from common._compare import compare
-from common._core.processes import launch
+from common.accelerator.processes import launch
+from common.cli.compare import compare
 
 FLAGS = "--limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2 --val-fraction 0.1"
 
@@ -157,7 +157,7 @@ def test_dropout_resumes_exactly(tmp_path, monkeypatch):
     ],
 )
 def test_when_checkpoints_are_saved(tmp_path, flags, steps, monkeypatch):
-    monkeypatch.setattr("common._core.processes.check_ins.SECONDS_APART", 1e6)
+    monkeypatch.setattr("common.accelerator.processes.rank_sync.SECONDS_APART", 1e6)
     train("regression", tmp_path, FLAGS, flags, "--keep-checkpoints 9")
     assert checkpoint_steps(tmp_path) == steps
 

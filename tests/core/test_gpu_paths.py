@@ -12,10 +12,10 @@ from habits import fit, mlp, shuffled
 from helpers import free_port, parse, refusal, train
 
 from common import Accelerator, pretrained
-from common._core.processes import launch
-from common._core.processes.watch import watch
-from common._core.saving.state import placed_like
-from common._core.updates.batchnorm import Statistics, tracking_layers
+from common.accelerator.processes import launch
+from common.accelerator.processes.watch import watch
+from common.accelerator.saving.state import placed_like
+from common.accelerator.steps.batchnorm import Statistics, tracking_layers
 from common.optim import build_optimizer
 from common.tools import as_saved
 
@@ -123,9 +123,11 @@ def test_leaving_a_group_that_waits_for_the_others_is_given_up(monkeypatch):
     monkeypatch.setattr(launch, "LEAVING_SECONDS", 0.05)
     monkeypatch.setattr(launch.dist, "is_initialized", lambda: True)
     monkeypatch.setattr(launch.dist, "destroy_process_group", left := mock.Mock(side_effect=others_came.wait))
-    launch.leave_group()
-    assert left.called and not others_came.is_set()
+    (leaving := threading.Thread(target=launch.leave_group)).start()
+    leaving.join(60)
+    still_waiting = leaving.is_alive()
     others_came.set()
+    assert left.called and not still_waiting
 
 
 @torch._dynamo.config.patch(optimize_ddp=True)

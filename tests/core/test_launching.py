@@ -33,8 +33,8 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import load_file
 
-from common._core.processes import machine
-from common._core.processes.machine import available_cores
+from common.accelerator.processes import machine
+from common.accelerator.processes.machine import available_cores
 
 SMOKE = {
     "cifar100": "--limit-train 9 --limit-eval 7 --batch-size 4 --epochs 1",

@@ -1,11 +1,10 @@
 """The libraries' private names that we rely on. Each test fails if its library changes one."""
 
 import pickle
-import sys
-import threading
 
 import accelerate
 import numpy as np
+import pytest
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
@@ -59,10 +58,6 @@ def test_fused_optimizers_tell_the_scaler_that_they_unscale():
     assert torch.optim.SGD(nn.Linear(1, 1).parameters(), fused=True)._step_supports_amp_scaling
 
 
-def test_another_threads_stack_can_be_read():
-    assert threading.get_ident() in sys._current_frames()
-
-
 def test_the_scaler_knows_which_optimizers_are_unscaled():
     scaler, model = torch.amp.GradScaler("cpu"), nn.Linear(1, 1)
     scaler.scale(model.bias.sum()).backward()
@@ -86,10 +81,6 @@ def test_many_tensors_are_copied_in_one_call():
     assert all(each.all() for each in targets)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 def test_onednn_has_its_linear_layer():
-    if torch.backends.mkldnn.is_available():
-        assert torch.ops.mkldnn._linear_pointwise(torch.ones(1, 3), torch.ones(2, 3), None, "none", [], "").sum() == 6
-
-
-def test_a_frame_can_be_read():
-    assert sys._getframe().f_code.co_name == "test_a_frame_can_be_read"
+    assert torch.ops.mkldnn._linear_pointwise(torch.ones(1, 3), torch.ones(2, 3), None, "none", [], "").sum() == 6

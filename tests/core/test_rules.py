@@ -24,7 +24,7 @@ from common import Accelerator
 @pytest.fixture(autouse=True)
 def in_tmp_path_without_reports(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common._core.display.report.draw_report", lambda *_: b"")
+    monkeypatch.setattr("common.accelerator.display.report.draw_report", lambda *_: b"")
 
 
 class Killed(Exception):
@@ -272,7 +272,7 @@ def test_importing_undoes_no_seed_and_seeds_the_rest():
         code += "print(random.random(), numpy.random.rand(), torch.rand(1).item())"
         return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
 
-    ours = "import common._core.batches.randomness"
+    ours = "import common.accelerator.batches.randomness"
     seeded = drawn("random.seed(5); numpy.random.seed(6); torch.manual_seed(2**60)", ours)
     unseeded = drawn("pass", ours)
     for process, seeds in (seeded, (5, 6, 2**60)), (unseeded, (0, 0, 0)):

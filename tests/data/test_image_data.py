@@ -24,8 +24,8 @@ from made_data import class_folders, noise, save
 from PIL import Image
 
 from common.data import cache, hub, load_images
-from common.data._images import pictures
-from common.data._images import reader as classification
+from common.data.images import pictures
+from common.data.images import reader as classification
 
 
 def load(source, flags="", channels=3):

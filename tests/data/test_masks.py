@@ -8,8 +8,8 @@ from made_data import mask_folders, noise, save, stripes
 from PIL import Image
 
 from common.data import load_segmentation
-from common.data._images.pictures import ORIENTATION
-from common.data._masks import ids as masks
+from common.data.images.pictures import ORIENTATION
+from common.data.masks import ids as masks
 
 COLOURS = np.array([[0, 0, 0], [128, 64, 128], [200, 0, 0]], np.uint8)
 

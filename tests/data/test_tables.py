@@ -4,7 +4,7 @@ import pytest
 from helpers import parse, refusal, train
 
 from common.data import load_table
-from common.data._tabular import numbers
+from common.data.tables import numbers
 
 ROWS = [["size", "café", "price"]] + [
     [f"{n * 1.25:.2f}", ["née", "b c"][n % 2], f"{1000.5 + 7 * n}"] for n in range(20)

@@ -38,7 +38,7 @@ def run_loop(root, seed, name, kill_at=None):
 
     with (
         mock.patch("os.fsync", lambda descriptor: may_die() or fsync(descriptor)),
-        mock.patch("common._core.display.report.draw_report", return_value=b""),
+        mock.patch("common.accelerator.display.report.draw_report", return_value=b""),
     ):
         held = train(features, accelerator, may_die)
     if accelerator.is_last_process:

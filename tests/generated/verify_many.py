@@ -39,5 +39,5 @@ def main(count, first=0):
 
 
 if __name__ == "__main__":
-    with mock.patch("common._core.display.report.draw_report", return_value=b""):
+    with mock.patch("common.accelerator.display.report.draw_report", return_value=b""):
         main(*map(int, sys.argv[1:]))

@@ -141,7 +141,7 @@ def run_all(root, jobs):
     here.mkdir(exist_ok=True)
     for name, job in jobs.items():
         try:
-            with mock.patch("common._core.display.report.draw_report", return_value=b""):
+            with mock.patch("common.accelerator.display.report.draw_report", return_value=b""):
                 job(here / name.replace(" ", "-"))
             outcome = "ok"
         except BaseException:

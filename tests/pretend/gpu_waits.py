@@ -8,7 +8,7 @@ from helpers import words
 from pretend_devices import waits
 from torch import nn
 
-from common._core import observer
+from common.accelerator import observer
 
 SHIPPED = "--data synthetic --limit-train 64 --limit-eval 4 --global-batch-size 8 --batch-size 2 --epochs 1"
 IMAGES = f"{SHIPPED} --image-size 8 --flip --jitter 0.1 --class-balance 0.5 --clip-grad 1"
@@ -21,7 +21,7 @@ SCRIPTS = {
 
 
 def in_a_step(work):
-    """The fewest from one update to the next, which leaves out the check-ins that come every few seconds."""
+    """The fewest from one update to the next, which leaves out the syncs that come every few seconds."""
     totals = []
     observer.observers.append(lambda event, **_: event == "update" and totals.append(waits.total()))
     try:

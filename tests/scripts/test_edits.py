@@ -1,15 +1,14 @@
 """Copies of the scripts, edited as users edit them."""
 
-import sys
 from importlib.metadata import version
 
 import pytest
 import torch
-from helpers import logged, parse, refusal, results, rewind, run, script_file, train, weight_gap, words
+from helpers import logged, parse, refusal, rewind, script_file, train, weight_gap
 from PIL import Image
 from safetensors.torch import load_file
 
-from common._core.record import provenance
+from common.accelerator.record import provenance
 
 SHORT = "--limit-train 32 --limit-eval 9 --global-batch-size 8 --epochs 3 --log-every 1"
 REGRESSION = script_file("regression")
@@ -52,7 +51,7 @@ def test_any_other_edit_gets_a_warning_on_a_finished_run_too(edited, tmp_path, c
 def test_an_upgrade_that_changes_a_librarys_layers_is_no_refusal(edited, tmp_path, monkeypatch, capsys):
     train(module := edited(REGRESSION), tmp_path / "run", SHORT)
     monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
-    monkeypatch.setattr("common._core.record.provenance.version", lambda name: "99")
+    monkeypatch.setattr("common.accelerator.record.provenance.version", lambda name: "99")
     assert train(module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)["resumed_from_step"] == 8
     assert "is ReLU6, but was ReLU" in capsys.readouterr().err
 
@@ -136,11 +135,3 @@ def test_a_baseline_score_before_training(edited, tmp_path):
     module = edited(FASHION, ("    for epoch in accelerator", f"    {baseline}\n    for epoch in accelerator"))
     outcome = trained_and_resumed(module, tmp_path)
     assert outcome["scored_at_step"]["baseline"] == 0 and outcome["baseline"]["loss"] > outcome["test"]["loss"]
-
-
-@pytest.mark.parametrize("change", ["none", "an edit"])
-def test_the_earlier_templates_flags_run_it_only_from_our_own_file(tmp_path, change):
-    (copy := tmp_path / "template.py").write_text(script_file("template").read_text() + "# mine\n" * (change != "none"))
-    command = [sys.executable, *words(copy, "--max-steps 3 --limit-eval 9 --output-dir", tmp_path / "run")]
-    output = run(command, tmp_path / "log", status=0 if change == "none" else 2)
-    assert results(tmp_path / "run")["steps"] == 3 if change == "none" else "unrecognized arguments" in output

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn import metrics as sklearn
 
-from common.data._tabular import cells
+from common.data.tables import cells
 
 
 def read(path):

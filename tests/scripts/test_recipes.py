@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from helpers import logged, script, train
 from torch import nn
 
-from common import _matmul, augment, optim, pretrained
-from common.small_maps import use_matmul_convolutions
+from common import augment, optim, pretrained
+from common.small_maps import matmul, use_matmul_convolutions
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -24,7 +24,7 @@ def test_fast_convolutions_have_torchs_values_and_gradients(size, side, stride, 
     inputs = torch.randn(64, 256, side, side, requires_grad=True)
     expected = F.conv2d(inputs, layer.weight, None, stride, size // 2)
     weights = torch.randn_like(expected)
-    with mock.patch.object(_matmul, "onednn_is_faster", return_value=onednn):
+    with mock.patch.object(matmul, "onednn_is_faster", return_value=onednn):
         ours = [outputs := layer(inputs), *torch.autograd.grad(outputs, [inputs, layer.weight], weights)]
     for value, plain in zip(ours, [expected, *torch.autograd.grad(expected, [inputs, layer.weight], weights)]):
         torch.testing.assert_close(value, plain, rtol=0, atol=1e-4 * plain.std().item())
@@ -39,8 +39,8 @@ def test_a_transformer_backbone_has_the_same_maps_and_gradients_through_onednn()
 
     def outcome(onednn):
         with (
-            mock.patch.object(_matmul, "onednn_is_faster", return_value=onednn),
-            mock.patch.object(_matmul, "onednn", wraps=_matmul.onednn) as product,
+            mock.patch.object(matmul, "onednn_is_faster", return_value=onednn),
+            mock.patch.object(matmul, "onednn", wraps=matmul.onednn) as product,
         ):
             last = backbone(images)[-1]
             gradients = torch.autograd.grad(last.square().mean(), list(backbone.parameters()))

@@ -33,10 +33,10 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import binomtest
 from sklearn import metrics as sklearn
 
-from common._compare import compare
-from common._tiles import class_map_in_tiles
+from common.cli.compare import compare
 from common.data import load_images
 from common.metrics import ClassificationMetrics
+from common.tools.tiles import class_map_in_tiles
 
 RUNS = {
     "cifar100": ("photos", "--model compact --image-size 16 --lr 0.01 --mean 0.4 --std 0.3 --batch-size 3"),
@@ -288,6 +288,7 @@ def test_a_damaged_or_foreign_folder_names_its_file(tmp_path, content):
 
 def test_a_run_with_sync_batchnorm_is_scored_on_a_cpu(root, tmp_path):
     card = shutil.copytree(root / "cifar100", tmp_path / "run") / "model.json"
+    assert '"sync_batchnorm": false' in card.read_text()
     card.write_text(card.read_text().replace('"sync_batchnorm": false', '"sync_batchnorm": true'))
     assert score(card.parent, root / "photos", tmp_path / "out")[0] == results(card.parent)["test"]
 

@@ -1,1 +1,0 @@
-"""The guarantees, behind `accelerator.Accelerator`. This folder stands alone, and can be copied under another name."""

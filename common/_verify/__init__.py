@@ -1,1 +1,0 @@
-"""What verify.py is made of. It watches the core through `_core/observer.py`, and replaces none of its methods."""

@@ -1,0 +1,35 @@
+"""`Accelerator`, and with it every guarantee. This package imports nothing else of ours.
+
+The rest of `common` uses only the names below. Each is imported on first use, so that --help need not wait for torch.
+"""
+
+import importlib
+from typing import Any
+
+from .processes import machine  # noqa: F401  (notes the launcher's process id, before the slow imports)
+
+EXPORTS = {
+    "accelerator": ["Accelerator"],
+    "batches.data_sketch": ["repeats_itself"],
+    "display.console": ["Progress", "cell", "printable", "scalars", "table"],
+    "display.report": ["as_png", "draw_report"],
+    "display.summary": ["score_lines"],
+    "errors": ["MOST_LISTED", "UserError", "a_few", "first_to_say", "refuse_if_any", "warn"],
+    "processes.group": ["on_main", "once_per_machine"],
+    "processes.launch": ["join_processes", "local_processes", "tune_gpus"],
+    "processes.machine": ["available_cores", "bfloat16_hint", "processor_has"],
+    "processes.watch": ["end_with_parent", "obey_only_parent"],
+    "record.code": ["is_own_file"],
+    "record.metrics_log": ["TIMING_NAME", "UNTIMED_STEPS", "Scores"],
+    "record.stored": ["StoredRun", "stored_runs"],
+    "saving.files": ["as_json", "checksum", "lock", "write_whole", "writing"],
+    "saving.precision": ["as_saved", "full_float32"],
+    "saving.state": ["fingerprint"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(name)

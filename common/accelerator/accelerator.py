@@ -1,0 +1,425 @@
+"""Accelerate's `Accelerator`, under which a script gives on N processes, and after a kill, what it gives on one."""
+
+import atexit
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from . import arguments
+from .batches import gathering
+from .batches.loader import Loader
+from .display import summary
+from .display.console import say
+from .errors import UserError, refuse_if_any, warn_once
+from .observer import notify
+from .processes import launch
+from .record import secrets
+from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
+from .run.evaluation import Evaluations
+from .run.position import Length
+from .run.prepared import Prepared
+from .run.run import Phase, Run
+from .saving.plain_data import PlainData, is_plain_data
+from .saving.state import TrainingState, parameters_of
+from .settings import Settings
+from .steps import optimizer as optimizers
+from .steps.optimizer import Optimizer
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes Accelerate's own arguments, and:
+
+    run_dir                  the run's folder; by default runs/SCRIPT-HASH, from the config
+    config                   what makes this run this run; by default the command's arguments
+    may_change               keys of the config that may differ on a resume
+    allow_changed_model      resume although the model's layers differ
+    best                     "max:NAME" or "min:NAME": the logged score that picks best.safetensors
+    micro_batch              the most samples in one forward pass; the loop's body runs once per micro-batch
+    bitwise                  the same bytes on any number of processes; it needs micro_batch
+    bitwise_threads          threads per process under bitwise
+    allow_unused_parameters  False is a little faster, if every parameter gets a gradient in every step
+    save_every               save every N updates
+    save_every_epochs        and every N epochs
+    save_every_minutes       and when the last checkpoint is this old
+    keep_checkpoints         how many to keep
+    log_every                updates per row of the training loss in metrics.jsonl
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        run_dir: str | Path | None = None,
+        config: Any = None,
+        micro_batch: int | None = None,
+        bitwise: bool = False,
+        save_every: int | None = None,
+        best: str | None = None,
+        may_change: Iterable[str] = (),
+        allow_changed_model: bool = False,
+        bitwise_threads: int = 1,
+        allow_unused_parameters: bool = True,
+        save_every_epochs: int = 1,
+        save_every_minutes: float = 5.0,
+        keep_checkpoints: int = 3,
+        log_every: int = 20,
+        **kwargs: Any,
+    ) -> None:
+        settings = Settings(
+            run_dir=Path(run_dir or "").expanduser(),
+            may_change={may_change} if isinstance(may_change, str) else set(may_change),
+            allow_changed_model=allow_changed_model,
+            best=best,
+            micro_batch=micro_batch,
+            bitwise=bool(bitwise),
+            bitwise_threads=bitwise_threads,
+            allow_unused_parameters=allow_unused_parameters,
+            save_every=save_every,
+            save_every_epochs=save_every_epochs,
+            save_every_minutes=save_every_minutes,
+            keep_checkpoints=keep_checkpoints,
+            log_every=log_every,
+        )
+        settings.set_config(config)
+        notify("settings", settings=settings)
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        refuse_if_any(settings.faults() + arguments.faults_in(given), "Accelerator cannot take these arguments:")
+        is_first = not launch.has_accelerator
+        super().__init__(**arguments.completed(given, settings.run_dir))
+        self._accumulation = self.gradient_state.num_steps
+        self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # or a scheduler counts micro-batches too
+        self._start(settings)
+        # A library may make an accelerator to learn the device, on one process and at any time.
+        within_run = Run.open_run and Run.open_run.phase is Phase.LOOPING
+        if is_first or (run_dir or config is not None) and not within_run:
+            launch.after_accelerator(self, settings.bitwise, settings.bitwise_threads)
+            shared = {name: getattr(settings, name) for name in ("micro_batch", "bitwise", "save_every", "best")}
+            arguments.refuse_other_configs(settings.config | shared, config)
+
+    def _start(self, settings: Settings) -> None:
+        self._settings = settings
+        self._prepared = Prepared(self, settings)
+        self._evaluations = Evaluations(self._prepared)
+        self._gathered_columns: gathering.Columns = {}
+        self._run: Run | None = None
+
+    @property
+    def run_dir(self) -> Path:
+        return self._settings.run_dir
+
+    @property
+    def updates(self) -> int:
+        """How many updates are done. Unlike `enumerate`, it survives a resume."""
+        return self._prepared.position.updates
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        """Accelerate keeps one value for all accelerators."""
+        return self._accumulation
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, steps: int) -> None:
+        self._accumulation = steps
+
+    def describe(
+        self,
+        *,
+        flags: Row | None = None,
+        may_change: Iterable[str] = (),
+        command: Sequence[str] | None = None,
+        facts: Row | None = None,
+        files: Row | None = None,
+    ) -> None:
+        """Adds what is known only once the data is loaded. Call it before `epochs`.
+
+        flags       the script's options, which take the place of the config
+        may_change  more of their keys that may differ on a resume
+        command     the script's file and its arguments, if sys.argv does not have them
+        facts       plain data for the checkpoints and results.json; a resume with another "data_digest" is refused
+        files       JSON files for the run's folder, by name; "model.json" adds to the run's own
+        """
+        self._refuse_if_looping("a description")
+        settings = self._settings
+        settings.may_change |= set(may_change)
+        if command:
+            settings.script = Path(command[0]).absolute()
+            settings.argv = list(command[1:])
+        if flags is not None:
+            settings.set_flags(flags)
+        settings.facts |= facts or {}
+        settings.files |= files or {}
+
+    def epochs(
+        self,
+        loader: Any,
+        epochs: int | Iterable[int],
+        *,
+        max_updates: int | None = None,
+        weights: nn.Module | None = None,
+    ) -> Iterator[int]:
+        """Begins the run: restores all that was prepared or registered, and yields the epochs that remain.
+
+        The loops end after `max_updates`, with that epoch's closing code. `weights`, an EMA say, is saved in place
+        of the model.
+        """
+        numbers: Sequence[int] = range(epochs) if isinstance(epochs, int) else list(epochs)
+        if not (isinstance(loader, Loader) and self._models):
+            raise UserError(
+                "accelerator.epochs needs a prepared model, and the loader that `prepare` returned. "
+                "After free_memory(), prepare them again: it forgets what was prepared."
+            )
+        if self._run:
+            raise UserError(
+                "an accelerator has one loop over epochs. Make another, with another run_dir, for the next."
+            )
+        if not (numbers and loader.length):
+            raise UserError(f"there is nothing to train on: {len(numbers)} epochs of {loader.length} batches.")
+        if max_updates is not None and not (max_updates == int(max_updates) > 0):
+            raise UserError(f"max_updates: expected a whole number from 1, not {max_updates!r}.")
+        optimised = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)}
+        models = sorted(self._models, key=lambda model: optimised.isdisjoint(model.parameters()))
+        state = self._state(models, self._optimizers, weights)
+        state.warn_of_unsaved_schedulers()
+
+        self._prepared.follow_seed()
+        if self._settings.bitwise:
+            launch.compute_bitwise(self.device, self._settings.bitwise_threads)
+        self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # another accelerator may have reset it
+        length = Length(numbers, max_updates and int(max_updates), loader.length, self.gradient_accumulation_steps)
+        self._run = Run(self, self._evaluations, state, loader, length)
+        return self._run.remaining_epochs()
+
+    def _state(self, models: list[Any], optimizers: list[Any], weights: nn.Module | None) -> TrainingState:
+        others = [*(each.scheduler for each in self._schedulers), *self._custom_objects]
+        return TrainingState(self, models, optimizers, others, weights)
+
+    def _iterate(self, loader: Loader) -> Iterator[Any]:
+        """What `for batch in loader` runs."""
+        run = self._run
+        if run and run.phase is Phase.LOOPING and run.epoch.would_train(loader):
+            return run.epoch.start_training_loop()
+        return self._evaluations.iterate(loader)
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().prepare_model(model, *args, **kwargs)
+        if not self._run:
+            self._prepared.add_model(model)
+        return model
+
+    def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
+        if isinstance(data_loader, Loader):
+            return data_loader
+        shard = super().prepare_data_loader
+        loader = Loader(data_loader, lambda inner: shard(inner, *args, **kwargs), self._iterate)
+        if not self._run:
+            self._prepared.loaders.append(loader)
+            self._prepared.follow_seed()
+        return loader
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if not isinstance(optimizer, Optimizer):
+            self._refuse_if_looping("an optimizer")
+            placed = self.device_placement if device_placement is None else device_placement
+            optimizer = Optimizer(optimizer, device_placement=placed, scaler=self.scaler)
+            optimizer._is_accelerate_prepared = True  # private: Accelerate then lists it, and does not wrap it again
+        if optimizer not in self._prepared.optimizers:
+            self._prepared.optimizers.append(optimizer)
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        self._refuse_if_looping("a scheduler")
+        prepared = super().prepare_scheduler(scheduler)
+        prepared.split_batches = True  # or it advances once per process
+        if self._settings.micro_batch and self.gradient_accumulation_steps == 1:
+            prepared.step_with_optimizer = True  # or it advances once per micro-batch
+        return prepared
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        """Also takes a dict, a SimpleNamespace or a dataclass of plain data, which a resume restores in place."""
+        self._refuse_if_looping("an object to save")
+        super().register_for_checkpointing(*(PlainData(each) if is_plain_data(each) else each for each in objects))
+
+    def _refuse_if_looping(self, what: str) -> None:
+        if self._run and self._run.phase is Phase.LOOPING:
+            raise UserError(f"{what} must be handed over before accelerator.epochs, or a resume could not restore it.")
+
+    def register_save_state_pre_hook(self, hook: Any) -> Any:
+        warn_once(
+            f"the run's checkpoints do not call the hook {getattr(hook, '__name__', hook)}, given to "
+            "register_save_state_pre_hook: only save_state does. So a resume loses what the hook alone saves, such as "
+            "an EMA. Hand that to accelerator.register_for_checkpointing."
+        )
+        return super().register_save_state_pre_hook(hook)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        if not self._run:
+            warn_once(
+                "load_state brings back weights and optimizers, but not a place in the run, so all epochs will run "
+                "from the first. To resume, leave it out and run the same command again."
+            )
+        super().load_state(*args, **kwargs)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        raise UserError("skip_first_batches is not needed: accelerator.epochs resumes within an epoch. Remove it.")
+
+    def free_memory(self, *objects: Any) -> Any:
+        if not self._run or not self._run.is_open:
+            position = self._prepared.position
+            self._start(self._settings)
+            self._prepared.position.updates = position.updates
+        return super().free_memory(*objects)
+
+    def accumulate(self, *models: nn.Module) -> contextlib.nullcontext:
+        """The loader has already decided whether this micro-batch closes its update."""
+        return contextlib.nullcontext()
+
+    no_sync = accumulate
+
+    def backward(self, loss: Tensor, *, count: Any = None, reduction: str = "mean", **kwargs: Any) -> None:
+        """`loss` is the mean over this micro-batch, or over its `count` targets, or with reduction="sum" a sum."""
+        if reduction not in ("mean", "sum") or (count is not None and reduction == "sum"):
+            raise UserError('accelerator.backward takes a mean, with or without count=, or reduction="sum".')
+        run = self._run
+        if not (run and run.steps.micro_step):
+            raise UserError(
+                "accelerator.backward belongs in `for epoch in accelerator.epochs(loader, …): for batch in loader:`, "
+                "once through the loader in each epoch, and before the next batch is fetched. Elsewhere a step could "
+                "be neither divided nor resumed."
+            )
+        if not run.epoch.has_trained and any(each.loader is run.loader for each in self._evaluations.stack):
+            raise UserError(
+                "an earlier iterator over the training loader is still open in this epoch, as after "
+                "`batches = iter(loader); next(batches)`, so this loop over it cannot train. To look at a batch, write "
+                "next(iter(loader)), which keeps no iterator."
+            )
+        notify("backward", loss=loss)
+        run.epoch.note_backward()
+        run.steps.backward(loss, count, reduction, kwargs)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if groups := optimizers.by_loss_scale(self, parameters, self._optimizers):
+            return optimizers.clip_norm(parameters, groups, max_norm, norm_type)
+        return torch.zeros((), device=self.device)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        optimizers.clip_values(optimizers.by_loss_scale(self, parameters, self._optimizers), clip_value)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        if self.sync_gradients:
+            super().unscale_gradients(optimizer)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """The whole batch, in order, with nothing added. What each process has read whole comes back as it is."""
+        evaluations = self._evaluations
+        follows_loop = bool(evaluations.ungathered)
+        evaluations.ungathered = None
+        value = input_data
+        if source := self._source_of(value):
+            value = gathering.gather(value, *source, self._gathered_columns, use_gather_object)
+        elif not self._in_step and self.num_processes > 1 and (follows_loop or not gathering.same_everywhere(value)):
+            raise UserError(
+                "gather_for_metrics was called outside a loop over a prepared loader, where nothing tells which "
+                "samples the values belong to. Call it inside the loop, on each batch's values."
+            )
+        notify("gathered", value=value)
+        return value
+
+    @property
+    def _in_step(self) -> bool:
+        return bool(self._run and self._run.steps.micro_step)
+
+    def _source_of(self, value: Any) -> tuple[Any, int | None] | None:
+        """The micro-batch that a value to gather comes from, and its loader's batch size."""
+        if self._evaluations.stack:
+            evaluation = self._evaluations.stack[-1]
+            return evaluation.micro_batch, evaluation.loader.total_batch_size
+        run = self._run
+        if not (run and run.steps.micro_step):
+            return None
+        if run.epoch.unprepared_loops and gathering.same_everywhere(value):
+            return None
+        if run.epoch.switched_to_evaluation_mode and self.num_processes > 1 and gathering.same_everywhere(value):
+            warn_once(
+                "after model.eval() within a training step, every process has the same values to gather. They may be "
+                "from data that each has read whole, or agree by chance, and are returned as they are. Evaluate on a "
+                "DataLoader, and gather what belongs to the training batch before model.eval()."
+            )
+            return None
+        return run.steps.micro_step.micro_batch, run.loader.total_batch_size
+
+    def gather(self, tensor: Any) -> Any:
+        """In a loop over a prepared loader the micro-batches differ in size, which Accelerate's own cannot take."""
+        if self._evaluations.stack or self._in_step:
+            return self.gather_for_metrics(tensor)
+        gathered = super().gather(tensor)
+        notify("gathered", value=gathered)
+        return gathered
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        latest = self._evaluations.ungathered
+        if latest and latest.has_padding:
+            warn_once(
+                "a batch had fewer samples than there are processes, so some were fed a padding sample. If that is in "
+                "the sum that is reduced here, the sum is wrong. gather_for_metrics, inside the loop, leaves it out."
+            )
+        return super().reduce(tensor, *args, **kwargs)
+
+    def init_trackers(self, project_name: str, config: Row | None = None, init_kwargs: Row | None = None) -> None:
+        super().init_trackers(project_name, secrets.hidden(config), init_kwargs or {})
+
+    def log(
+        self, values: Row, step: int | None = None, log_kwargs: Row | None = None, *, split: str | None = None
+    ) -> None:
+        """One process may call it, or all. `step` is for trackers that the script has started itself."""
+        split = split or "scores"
+        if split in RESULTS_KEYS:
+            raise UserError(f"a split cannot be called {split}: results.json uses that name.")
+        run = self._run
+        if run and run.epoch.repeats_opening:
+            return
+        notify("logged", values=values, split=split)
+        self._add_row(values, split)
+        if not (run and (run.record.is_finished or run.record.trackers.ours)):
+            super().log(with_split(values, split), self.updates if step is None else step, log_kwargs)
+
+    def _add_row(self, values: Row, split: str) -> None:
+        run = self._run
+        named = {f"logged_{name}" if name in ("step", "split") else name: each for name, each in values.items()}
+        row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
+        if run:
+            run.record.note_scores(split, values)
+        if not self._prepared.pending.add_row(row):
+            return
+        if self.is_main_process and not self._in_step:
+            say(summary.row_line(row))
+        if run and not run.is_open:
+            warn_once("what is logged after end_training() reaches no file. Log it before.")
+        elif run and self.is_main_process and not run.record.is_finished:
+            run.record.best.consider(row, self._in_step)
+
+    def end_training(self) -> None:
+        """Writes the weights, results.json and the report. The process group stays, for a run that follows."""
+        if not self._run:
+            for tracker in self.trackers:
+                tracker.finish()
+        elif self._run.is_open:
+            self._run.finish()
+        elif self._run.phase is Phase.ABANDONED:
+            raise UserError(f"another run began before this end_training(), so {self.run_dir} has no results.")
+
+
+@atexit.register
+def leave() -> None:
+    failed = bool(UserError.latest or launch.watch.failed)
+    if Run.open_run and not failed:
+        Run.open_run.abandon()
+    if not failed:  # after a failure, that would wait for the others
+        launch.leave_group()

@@ -1,0 +1,172 @@
+"""`gather_for_metrics`: the values, structure and device that one process would have had, with nothing added."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import honor_type
+from torch import Tensor
+
+from ..errors import UserError, warn_once
+from ..processes.exchange import exchange, exchange_with_flags
+from .micro_batches import MicroBatch
+
+Columns = dict[Any, bool]  # by line of the script and place in the value: whether the list there has held columns
+
+
+class Source(NamedTuple):
+    """Where one process's value comes from."""
+
+    samples: int
+    unique: int  # the others are padding
+    batch: int  # a checksum of the whole batch's indices
+
+
+def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, columns: Columns, as_objects: bool) -> Any:
+    part = micro_batch.slice
+    indices = hash(tuple(micro_batch.batch)) if isinstance(micro_batch.batch[0], int) else 0
+    source = Source(len(part.offsets), part.unique, indices)
+    long = [each for each in leaves(value) if may_be_repeated(each, batch_size, source)]
+    flags = [(each == each[:1]).all() for each in long]
+    everyone, all_flags = exchange_with_flags(("gather", value, source), flags)
+    if any(not isinstance(each, tuple) or each[0] != "gather" for each in everyone):
+        raise UserError("the processes are out of step: only some of them gather here. Evaluate on all of them.")
+    _, values, sources = zip(*everyone)
+    if len({each.batch for each in sources}) > 1:
+        raise UserError(
+            "the processes are out of step: they have drawn different batches. Each must read the same loaders in the "
+            "same order, and seed before a shuffled evaluation when the others do."
+        )
+
+    repeated = set()
+    for theirs, their_source, their_flags in zip(values, sources, all_flags):
+        long = [each for each in leaves(theirs) if may_be_repeated(each, batch_size, their_source)]
+        repeated |= {id(each) for each, rows_are_equal in zip(long, their_flags) if rows_are_equal}
+    if len(values) == 1 and source.unique == source.samples and not repeated:
+        return value
+    joiner = Joiner(sources, repeated, columns)
+    return joiner.rows(values) if as_objects else joiner.join(values, calling_line())
+
+
+def may_be_repeated(value: Any, batch_size: int | None, source: Source) -> bool:
+    """`loss.repeat(batch_size)` stands for one row per sample, as it does in Accelerate."""
+    is_float_tensor = isinstance(value, Tensor) and value.is_floating_point()
+    return is_float_tensor and value.shape[:1] == (batch_size,) != (source.samples,)
+
+
+class Joiner:
+    """Joins what the processes have computed from their micro-batches."""
+
+    def __init__(self, sources: tuple[Source, ...], repeated: set[int], columns: Columns) -> None:
+        self.sources = sources
+        self.repeated = repeated
+        self.columns = columns
+
+    def join(self, values: tuple[Any, ...], where: tuple[Any, ...]) -> Any:
+        first = values[0]
+        if isinstance(first, Mapping):
+            joined = {key: self.join(tuple(value[key] for value in values), (*where, key)) for key in first}
+            return joined if isinstance(first, dict) else type(first)(joined)  # type: ignore[call-arg]
+        if isinstance(first, tuple | list) and self.holds_columns(values, where):
+            columns = (self.join(column, (*where, number)) for number, column in enumerate(zip(*values)))
+            return honor_type(first, columns)
+        return None if all(value is None for value in values) else self.rows(values)
+
+    def holds_columns(self, values: tuple[Any, ...], where: tuple[Any, ...]) -> bool:
+        """Whether a list is like [predictions, labels], or else has an entry for each sample."""
+        first = values[0]
+        if len({len(value) for value in values}) > 1 or not any(map(is_column, first)):
+            return False
+        entry_per_sample = all(len(value) == source.samples for value, source in zip(values, self.sources))
+        one_kind = len({(type(each), getattr(each, "dtype", None), getattr(each, "ndim", None)) for each in first}) == 1
+        if not (entry_per_sample and one_kind):
+            self.columns[where] = True
+        elif not all(self.fits(each, source) for value, source in zip(values, self.sources) for each in value):
+            self.columns.setdefault(where, False)
+        elif where not in self.columns and isinstance(first, list) and len(values) > 1:
+            warn_once(
+                f"cannot tell whether a gathered list of {len(first)} tensors has one for each sample, so each is "
+                "joined as a column. For columns gather a tuple, and for samples pass use_gather_object=True."
+            )
+        return self.columns.get(where, True)
+
+    def fits(self, column: Any, source: Source) -> bool:
+        """Whether it is a single number, or has a row for each sample."""
+        if isinstance(column, Mapping):
+            return all(self.fits(each, source) for each in column.values())
+        shape = (len(column),) if isinstance(column, list | tuple) else getattr(column, "shape", ())
+        return id(column) in self.repeated or shape[:1] in ((), (source.samples,))
+
+    def rows(self, values: tuple[Any, ...]) -> Any:
+        first = values[0]
+        if isinstance(first, Tensor) and first.ndim == 0 and first.is_floating_point() and len(values) > 1:
+            warn_once(
+                "a single number was gathered from each process. Their sum is exact, but their mean is not: "
+                "micro-batches differ in size. For an exact mean, gather one value per sample (reduction='none')."
+            )
+        pieces = [self.unique_rows(value, source) for value, source in zip(values, self.sources)]
+        if isinstance(first, Tensor):
+            if len({each.shape[1:] for each in pieces}) > 1:
+                raise UserError(
+                    "the tensors to gather differ in width. Call accelerator.pad_across_processes on them first."
+                )
+            return torch.cat(pieces)
+        if isinstance(first, np.ndarray):
+            return np.concatenate(pieces)
+        rows = [row for piece in pieces for row in piece]
+        return tuple(rows) if type(first) is tuple else rows
+
+    def unique_rows(self, value: Any, source: Source) -> Any:
+        """Without the samples that were fed only to fill a micro-batch."""
+        if id(value) in self.repeated:
+            return value[:1].expand(source.unique, *value.shape[1:])
+        if isinstance(value, Tensor | np.ndarray):
+            value = value if value.ndim else value[None]
+        elif not isinstance(value, list | tuple):
+            value = [value]
+        kept, remainder = divmod(len(value) * source.unique, source.samples)
+        if remainder:
+            warn_once(
+                "a lone sample was fed twice, for BatchNorm, and a gathered value that has no row for each sample "
+                "counts it twice. Gather one value per sample."
+            )
+        return value[: kept + bool(remainder)]
+
+
+def is_column(value: Any) -> bool:
+    return bool(leaves(value)) and all(isinstance(each, Tensor | np.ndarray) for each in leaves(value))
+
+
+def same_everywhere(value: Any) -> bool:
+    return all_equal(exchange(value))
+
+
+def all_equal(values: list[Any]) -> bool:
+    first, *others = ([comparable(leaf) for leaf in leaves(value)] for value in values)
+    return all(other == first for other in others)
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in leaves(each)]
+    return [value]
+
+
+def comparable(leaf: Any) -> Any:
+    """With ==, NaN included."""
+    if isinstance(leaf, Tensor):
+        leaf = leaf.detach().cpu().double().numpy()
+    return leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf)
+
+
+def calling_line() -> tuple[Any, ...]:
+    """The nearest line outside the core."""
+    core = __name__.rsplit(".", 2)[0]
+    frame: Any = sys._getframe()  # documented, despite its name
+    while frame.f_globals.get("__name__", "").startswith(core):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti

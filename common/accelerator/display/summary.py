@@ -1,0 +1,81 @@
+"""A run's first and last lines."""
+
+from pathlib import Path
+
+from accelerate import Accelerator
+
+from ..batches.micro_batches import Splitter
+from ..processes.machine import bfloat16_hint
+from ..record.metrics_log import Row
+from ..saving.state import TrainingState
+from .console import cell, scalars, table
+
+
+def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Splitter, metadata: Row) -> str:
+    config = metadata["options"]
+    name = config.get("model") if isinstance(config.get("model"), str) else type(state.scored).__name__
+    count = sum(parameter.numel() for model in state.models for parameter in model.parameters())
+    lines = {"model": f"{name}, {count:,} parameters, seed {metadata['seed']}"}
+    if "recipe" in config:
+        lines["model"] += f", recipe {config['recipe']}"
+    if len(state.models) > 1 and state.scored is state.models[0]:
+        lines["weights"] = "model.safetensors will hold only this model. Name others with epochs(weights=)."
+
+    division = f"processes: {splitter.processes}"
+    if size := splitter.usual_size:
+        parts, real = splitter.split(size)
+        division += f", micro-batches each: {splitter.per_process(size)}, samples in one: {parts[0].unique}"
+        if splitter.batchnorm and real > 1 and not (splitter.limit or splitter.synced_batchnorm):
+            lines["note"] = "BatchNorm sees one process's samples. Fix the micro-batch for the same result anywhere."
+    batch = metadata["global_batch_size"] or "the batch sampler's size"
+    if (accumulation := metadata["shape"]["gradient_accumulation_steps"]) > 1:
+        batch = f"{batch}, accumulated {accumulation} times"
+    lines["steps"] = f"{metadata['planned_steps']:,} with a global batch of {batch} ({division})"
+    lines["output"] = str(metadata["folder"])
+    if metadata["steps"]:
+        lines["output"] += f", resuming from step {metadata['steps']}"
+
+    kernels = sum(parameter.numel() for parameter in state.models[0].parameters() if parameter.ndim > 3)
+    float32_on_cpu = (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no")
+    if kernels > 10**6 and float32_on_cpu and (hint := bfloat16_hint()):
+        lines["hint"] = hint
+    return "\n".join(f"{topic:<7} {text}" for topic, text in lines.items())
+
+
+def row_line(row: Row) -> str:
+    values = (f"{name} {cell(value)}" for name, value in scalars(row).items() if name not in ("step", "epoch", "split"))
+    split = "" if row["split"] == "scores" else f" {row['split']}"
+    return f"epoch {row['epoch']}{split}:  {'  '.join(values)}"
+
+
+def closing_lines(folder: Path, results: Row) -> str:
+    lines = [""]
+    if splits := [split for split in results["scored_at_step"] if results.get(split)]:
+        lines.append(table([{"split": split, **scalars(results[split])} for split in splits]))
+        for split in splits:
+            lines += uncertainties(split, results[split].get("samples"), results.get("intervals", {}).get(split, {}))
+        lines.append("")
+    source = f"on {results['data']} " if "data" in results else ""
+    lines.append(
+        f"Trained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
+        f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {folder}"
+    )
+    return "\n".join(lines)
+
+
+def uncertainties(split: str, samples: int | None, intervals: Row) -> list[str]:
+    return [
+        f"With only {cell(samples)} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."
+        for name, (low, high) in intervals.items()
+    ]
+
+
+def already_finished(folder: Path, results: Row) -> str:
+    line = f"The run in {folder} has already finished ({results['steps']:,} steps)."
+    if not results.get("ended_early"):
+        return line
+    return (
+        f"{line} It ended early: the script left its loop over the epochs, by `break` or an error that it caught. "
+        f"To train on from its last checkpoint, delete {folder / 'results.json'} and run the command again. "
+        "For a budget of steps that can be raised later, use epochs(max_updates=)."
+    )

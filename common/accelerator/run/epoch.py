@@ -1,0 +1,150 @@
+"""One epoch: its opening code, its steps and its closing code.
+
+The first loop with gradients over the training loader is the training loop. One that is left before any backward pass
+was only a look at a batch, and the next one takes its place.
+"""
+
+import contextlib
+import enum
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..batches import randomness
+from ..batches.loader import Loader
+from ..batches.micro_batches import MicroBatch
+from ..observer import notify
+from ..processes.watch import watch
+from .loop import Loop
+from .resuming import MidEpochResume
+
+
+class Stage(enum.Enum):
+    OPENING = enum.auto()
+    STEPS = enum.auto()
+    CLOSING = enum.auto()
+
+
+class Epoch:
+    def __init__(self, run: Loop, number: int, resume: MidEpochResume | None) -> None:
+        self.run = run
+        self.number = number
+        self.resume = resume  # if the epoch was resumed, until its first backward pass
+        self.stage = Stage.OPENING
+        self.first_batch = run.position.batches_in_epoch
+        self.batches_before = run.position.batches
+        self.has_trained = False
+        self.training_loop: Any = lambda: None  # a weak reference, so that a `break` closes the loop at once
+        self.unprepared_loops: weakref.WeakSet[Any] = weakref.WeakSet()  # that the current body has open
+        self.modes: list[bool] = []  # of the models, as the current body began or last called `backward`
+
+    def open(self) -> None:
+        run = self.run
+        position = run.position
+        if not self.resume:
+            position.groups_at_opening = [len(each.param_groups) for each in run.state.optimizers]
+            position.samplings_at_opening = len(position.samplings)
+        run.loader.set_epoch(position.epochs)
+        run.reseed(randomness.epoch_opening(run.prepared.seed, position.epochs))
+
+    @property
+    def repeats_opening(self) -> bool:
+        """What the script logs now is in the log already."""
+        return bool(self.resume and not self.resume.restorations)
+
+    def would_train(self, loader: Loader) -> bool:
+        return self.stage is Stage.OPENING and loader is self.run.loader and torch.is_grad_enabled()
+
+    def start_training_loop(self) -> Iterator[Any]:
+        loop = self.train()
+        self.training_loop = weakref.ref(loop)
+        return loop
+
+    def train(self) -> Iterator[Any]:
+        run = self.run
+        position = run.position
+        position.batches_in_epoch = self.first_batch  # a look may have moved them
+        position.batches = self.batches_before
+        if self.resume:
+            self.resume.restore()
+        run.variables.note_batch_loop(self.number)
+        run.steps.gradients.begin_epoch()
+        run.rank_sync.restart_clock()
+        self.stage = Stage.STEPS
+        exhausted = False
+        try:
+            if not run.length.is_last_step(position):
+                yield from self.steps()
+            exhausted = True
+        finally:  # also after a `break` or an exception, which look the same from here
+            if run.steps.micro_step and run.steps.micro_step.backwards:
+                position.batches += 1
+                notify("update", run=run)
+            if self.has_trained and not exhausted:
+                watch.latest_oddity = f"left its loop over the batches after step {position.updates}"
+            self.stage = Stage.CLOSING if exhausted or self.has_trained else Stage.OPENING
+            run.steps.leave_batch_loop()
+            run.reseed(randomness.epoch_closing(run.prepared.seed, position.epochs))
+            notify("batch loop", run=run)
+
+    def steps(self) -> Iterator[Any]:
+        run = self.run
+        position = run.position
+        splitter = run.splitter()
+        place = randomness.training_loop(run.prepared.seed, position.epochs)
+        with run.prepared.micro_batches(run.loader, place, place, splitter, self.first_batch) as micro_batches:
+            for micro_batch, batch in micro_batches:
+                self.begin_body(micro_batch)
+                with self.eager_if(len(micro_batch.batch) < splitter.usual_size):
+                    yield batch
+                run.steps.end_micro_batch()
+                watch.note_progress()
+                if micro_batch.last:
+                    run.after_batch(len(micro_batch.batch))
+                    if run.length.is_last_step(position):
+                        break
+
+    def begin_body(self, micro_batch: MicroBatch) -> None:
+        run = self.run
+        done = micro_batch.batch_number + 1
+        ends_accumulation = done % run.length.accumulation == 0 or done == run.length.batches_per_epoch
+        run.steps.begin_micro_batch(micro_batch, micro_batch.last and ends_accumulation)
+        run.evaluations.stack.clear()  # iterators that the script has kept
+        if self.unprepared_loops:
+            self.unprepared_loops.clear()
+        self.note_modes()
+        run.reseed(randomness.training_body(run.prepared.seed, run.position.batches, micro_batch.number))
+        notify("micro-batch", run=run)
+
+    def note_backward(self) -> None:
+        self.has_trained = True
+        self.resume = None
+        self.note_modes()
+
+    def note_modes(self) -> None:
+        self.modes = [model.training for model in self.run.state.models]
+
+    @property
+    def switched_to_evaluation_mode(self) -> bool:
+        return any(trained and not model.training for trained, model in zip(self.modes, self.run.state.models))
+
+    def eager_if(self, short: bool) -> contextlib.AbstractContextManager[Any]:
+        """Running an epoch's short last batch eagerly saves compiling the model again.
+
+        Not under CUDA graphs: an eager step would need its own memory, beside the graphs' pool.
+        """
+        gradients = self.run.steps.gradients
+        if not (short and gradients.compiled):
+            return contextlib.nullcontext()
+        graphs = gradients.accelerator.state.dynamo_plugin.mode in ("reduce-overhead", "max-autotune")
+        on_gpu = gradients.accelerator.device.type == "cuda"
+        return torch.compiler.set_stance("default" if graphs and on_gpu else "force_eager")
+
+    def leave(self) -> None:
+        if loop := self.training_loop():  # the script has kept the iterator
+            loop.close()
+        if self.resume and self.repeats_opening:
+            self.resume.restore()
+        self.resume = None

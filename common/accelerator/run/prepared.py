@@ -1,0 +1,60 @@
+"""What a script has prepared, and all that exists before its run begins."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..batches import randomness
+from ..batches.loader import Loader
+from ..batches.micro_batches import MicroBatch, Splitter
+from ..batches.randomness import SeedKey
+from ..processes.group import copy_from_main, from_main
+from ..record.metrics_log import PendingLogs
+from ..settings import Settings
+from ..steps.optimizer import Optimizer
+from ..steps.replicas import Replica
+from .position import Position
+
+
+class Prepared:
+    """It owns no folder, hook or signal. A script may evaluate and log before `epochs()`, so the position and the
+    rows for the log begin here."""
+
+    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
+        self.settings = settings
+        self.device: torch.device = accelerator.device
+        self.rank: int = accelerator.process_index
+        self.processes: int = accelerator.num_processes
+        self.loaders: list[Loader] = []
+        self.replicas: list[Replica] = []
+        self.optimizers: list[Optimizer] = []
+        self.compiled = False  # any of the models
+        self.seed = 0
+        self.position = Position()
+        self.pending = PendingLogs()
+
+    def follow_seed(self) -> None:
+        self.seed = from_main(randomness.adopt_seed())
+
+    def add_model(self, model: nn.Module) -> None:
+        self.compiled |= any(hasattr(layer, "_orig_mod") for layer in model.modules())  # private, but the only sign
+        # Regional compilation returns a copy of DDP's wrapper, and that is the one which runs.
+        ddp = model if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
+        if isinstance(ddp, DistributedDataParallel) and all(ddp is not each.ddp for each in self.replicas):
+            for buffer in ddp.buffers():  # DDP leaves this out, since it is told not to send them in every step
+                copy_from_main(buffer)
+            self.replicas.append(Replica(ddp, self.settings.allow_unused_parameters))
+
+    def micro_batches(
+        self, loader: Loader, order: SeedKey, noise: SeedKey, splitter: Splitter, first_batch: int = 0
+    ) -> closing[Any]:
+        """One loop over a loader. It is noted where a resume has to draw its order again."""
+        if loader.stateful and loader in self.loaders:
+            self.position.samplings.append([self.loaders.index(loader), *order])
+        loop: Iterator[tuple[MicroBatch, Any]] = loader.micro_batches(order, noise, splitter, self.rank, first_batch)
+        return closing(loop)  # type: ignore[type-var]

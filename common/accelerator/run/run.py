@@ -1,0 +1,235 @@
+"""One run, from `epochs()` to `end_training()`. Every process makes the same calls.
+
+    epochs() ─┬─ LOOPING ─┬─ the epochs run out, or max_updates ─ LOOP_OVER ─┬─ end_training() ─ CLOSED
+              │           └─ `break`, or an exception ─────────── LOOP_LEFT ─┤
+              └─ the folder has this result ───────────────── FINISHED_EARLIER ─┘
+
+A stop signal, or `end_training` while an exception is on its way, leads to CLOSED with no results. A run that is still
+open when the next begins, or at exit, is ABANDONED. A checkpoint is taken between two runs of the loop's body, or
+between two epochs, so it has the effects of all the script's code up to there.
+"""
+
+import enum
+import sys
+from collections.abc import Iterator
+from typing import ClassVar
+
+from accelerate import Accelerator
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import errors
+from ..batches import randomness
+from ..batches.loader import Loader
+from ..batches.unprepared import watching_unprepared_loops
+from ..display import summary
+from ..errors import UserError, warn
+from ..observer import notify
+from ..processes.group import on_main
+from ..processes.rank_sync import RankSync
+from ..processes.watch import STOPPED_STATUS, watch
+from ..record.metrics_log import UNTIMED_STEPS, Row
+from ..record.recorder import Recorder
+from ..saving.state import TrainingState
+from ..saving.variables import Variables
+from ..steps.bitwise import BitwiseGradients
+from ..steps.gradients import Gradients
+from ..steps.steps import Steps
+from . import resuming
+from .epoch import Epoch, Stage
+from .evaluation import Evaluations
+from .loop import Loop
+from .position import Length
+from .save_schedule import SaveSchedule
+
+
+class Phase(enum.Enum):
+    LOOPING = enum.auto()
+    LOOP_OVER = enum.auto()
+    LOOP_LEFT = enum.auto()
+    FINISHED_EARLIER = enum.auto()
+    CLOSED = enum.auto()
+    ABANDONED = enum.auto()
+
+
+class Run(Loop):
+    open_run: ClassVar["Run | None"] = None  # the one that holds a folder, and this process's signals and hooks
+
+    def __init__(
+        self, accelerator: Accelerator, evaluations: Evaluations, state: TrainingState, loader: Loader, length: Length
+    ) -> None:
+        if Run.open_run:
+            Run.open_run.abandon()
+        self.evaluations = evaluations
+        self.prepared = evaluations.prepared
+        self.position = self.prepared.position
+        self.state = state
+        self.loader = loader
+        self.length = length
+        self.handled = sys.exception()  # the run may begin in an `except` block
+        self.record = Recorder(accelerator, self.prepared, state, loader, length)
+        self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
+        with self.record.releasing_on_failure():
+            resume = self.restore()
+            self.epoch = Epoch(self, length.epoch_number(self.position), resume)
+            self.steps = self.make_steps(accelerator)
+            self.saves = SaveSchedule(self.prepared.settings, length, self.position.updates, self.position.epochs)
+            self.rank_sync = RankSync(accelerator.num_processes)
+            self.variables = Variables(state)
+            if self.phase is Phase.LOOPING:
+                self.begin()
+        Run.open_run = self
+        notify("began", run=self)
+
+    @property
+    def is_open(self) -> bool:
+        return Run.open_run is self
+
+    def restore(self) -> resuming.MidEpochResume | None:
+        if self.phase is Phase.LOOPING:
+            return resuming.resume(self.prepared, self.state, self.record)
+        results = self.record.earlier.results or {}
+        vars(self.position).update(results["position"])
+        self.record.needs_repair = not resuming.restore_finished(self.state, self.record, results)
+        self.record.progress.say(summary.already_finished(self.record.folder.path, results))
+        return None
+
+    def make_steps(self, accelerator: Accelerator) -> Steps:
+        prepared = self.prepared
+        kind = BitwiseGradients if prepared.settings.bitwise else Gradients
+        gradients = kind(accelerator, self.state, prepared.replicas, prepared.compiled)
+        return Steps(gradients, prepared.optimizers, self.position, prepared.pending, self.length.accumulation)
+
+    def begin(self) -> None:
+        splitter = self.splitter()
+        self.steps.gradients.connect()
+        self.state.capture()  # refuses now what could not be restored later
+        self.record.begin()
+        metadata = self.record.identity() | {"folder": self.record.folder.path}
+        self.record.progress.say(summary.opening_lines(self.record.accelerator, self.state, splitter, metadata))
+
+    def remaining_epochs(self) -> Iterator[int]:
+        self.variables.watch_caller()
+        try:
+            if self.phase is Phase.LOOPING:
+                watch.start()
+                with register_optimizer_step_post_hook(self.steps.note_step):
+                    yield from self.each_epoch()
+                self.phase = Phase.LOOP_OVER
+        finally:  # also after a `break` or an exception, which look the same from here
+            if self.phase is Phase.LOOPING:
+                self.phase = Phase.LOOP_LEFT
+            if self.is_open:
+                watch.stop_at_once()
+                self.reseed(randomness.after_epochs(self.prepared.seed))
+
+    def each_epoch(self) -> Iterator[int]:
+        position = self.position
+        while self.length.has_epoch_at(position):
+            self.epoch = Epoch(self, self.length.epochs[position.epochs], self.epoch.resume)
+            self.epoch.open()
+            with watching_unprepared_loops(self.epoch.unprepared_loops):
+                yield self.epoch.number
+            if self.phase is not Phase.LOOPING:
+                raise UserError("this run was ended, or another began, within its loop over the epochs.")
+            self.epoch.leave()
+            self.sync_ranks(flush_losses=True)
+            if self.length.is_last_step(position) and position.batches_in_epoch < self.length.batches_per_epoch:
+                return  # a longer run does not have this closing code here, so it cannot go on from this state
+            position.epochs += 1
+            position.batches_in_epoch = 0
+            self.saves.note_epoch(position)
+            self.save_if_due()
+
+    def after_batch(self, samples: int) -> None:
+        position = self.position
+        position.batches += 1
+        position.batches_in_epoch += 1
+        self.rank_sync.samples += samples
+        ends_epoch = position.batches_in_epoch == self.length.batches_per_epoch
+        if self.steps.is_complete:
+            self.record.progress.advance()
+            self.saves.note_step(position)
+            notify("update", run=self)
+        elif not ends_epoch:
+            return
+
+        if ends_epoch:  # the checkpoint comes after the closing code, which needs variables that the body has set
+            self.sync_ranks(flush_losses=True)
+        elif self.length.is_last_step(position):
+            self.sync_ranks()
+            self.record.save(self.checkpoint(), held_back=True)
+            self.sync_ranks(flush_losses=True)
+        elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
+            self.sync_ranks()
+            self.save_if_due()
+
+    def sync_ranks(self, flush_losses: bool = False) -> None:
+        completed = self.evaluations.completed
+        self.evaluations.completed = 0
+        place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
+        everyone, seconds, samples = self.rank_sync.hold(place, (self.prepared.pending.take(), self.saves.age))
+        all_pending, ages = zip(*everyone)
+        self.saves.note_sync(ages[0], self.rank_sync.stopping)
+        self.record.write_logs(all_pending, self.epoch.number, flush_losses)
+        self.record.add_time(seconds, samples, self.epoch.number)
+
+    def save_if_due(self) -> None:
+        """Exits afterwards if a stop was asked for."""
+        if self.saves.take_request(self.position):
+            self.record.save(self.checkpoint())
+            self.saves.note_saved(self.position)
+            self.rank_sync.restart_clock()
+            notify("saved", run=self)
+        if self.rank_sync.stopping:
+            step = self.position.updates
+            self.record.progress.say(f"Stopped and saved at step {step}. Run the same command again to continue.")
+            self.close()
+            raise SystemExit(STOPPED_STATUS)
+
+    def checkpoint(self) -> tuple[Row, Row, list[str]]:
+        weights, rest = self.state.capture(self.steps.spent_gradients())
+        return weights, rest, self.variables.unsaved(within_epoch=self.epoch.stage is Stage.STEPS)
+
+    def finish(self) -> None:
+        """Only a clean end finishes a run, and results.json is written last."""
+        error = sys.exception()
+        if self.phase is not Phase.FINISHED_EARLIER and error not in (None, self.handled):
+            warn(
+                f"end_training() was called while {type(error).__name__} was being raised or handled, so the run is "
+                "not finished, and the same command resumes it. To end it here, call that after the `try` statement."
+            )
+            return self.close(failed=True)
+        if self.phase is Phase.FINISHED_EARLIER:
+            self.record.repair()
+        else:
+            self.epoch.leave()
+            if not self.position.updates:
+                raise UserError("no optimizer has stepped, so there is no result. Does the loop read the loader?")
+            self.sync_ranks(flush_losses=True)
+            ran_out = self.phase is Phase.LOOP_OVER
+            ended_early = not ran_out and self.position.updates < self.length.updates
+            self.record.finish(self.record.results(ended_early), is_saved=ran_out and self.saves.holds(self.position))
+        self.close()
+        on_main(lambda: None)  # nobody goes on until the folder is free
+        self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
+        notify("finished", run=self)
+
+    def close(self, failed: bool = False) -> None:
+        if not self.is_open:
+            return
+        self.phase = Phase.CLOSED
+        Run.open_run = None
+        if not failed:
+            UserError.latest = None
+        errors.warned_of.clear()
+        watch.finish()
+        self.variables.release()
+        self.record.close()
+
+    def abandon(self) -> None:
+        forgotten = self.phase is not Phase.FINISHED_EARLIER and not (UserError.latest or watch.failed)
+        if forgotten and self.prepared.rank == 0:
+            warn(f"accelerator.end_training() was not called, so {self.record.folder.path} has no results.")
+        self.close()
+        if forgotten:
+            self.phase = Phase.ABANDONED

@@ -1,0 +1,170 @@
+"""The update in the making: what its losses weigh, which optimizers have stepped, and what a body must not do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batches.micro_batches import MicroBatch
+from ..errors import UserError, warn_once
+from ..processes.watch import watch
+from ..record.metrics_log import PendingLogs
+from ..run.position import Position
+from ..saving.state import parameters_of
+from .gradients import Amount, Gradients, MicroStep
+from .optimizer import Optimizer
+
+
+class Steps:
+    """`body` is set while the training loop's body runs. `position.updates` reaches `number` with the first step."""
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        optimizers: list[Optimizer],
+        position: Position,
+        pending: PendingLogs,
+        accumulation: int,
+    ) -> None:
+        self.gradients = gradients
+        self.optimizers = optimizers
+        self.position = position
+        self.pending = pending
+        self.accumulation = accumulation
+        self.number = position.updates
+        self.micro_step: MicroStep | None = None
+        self.backwards_in_batch = 0  # by the body of the batch's first micro-batch
+        self.stepped: list[torch.optim.Optimizer] = []  # since the latest backward pass
+        self.clears_gradients: bool | None = None  # between a step and the next backward pass; None until seen
+
+    @property
+    def is_complete(self) -> bool:
+        return self.position.updates == self.number
+
+    def begin_micro_batch(self, micro_batch: MicroBatch, closes_step: bool) -> None:
+        if micro_batch.first:
+            self.number = self.position.updates + 1
+        self.micro_step = self.gradients.begin_micro_batch(micro_batch, closes_step)
+
+    def backward(self, loss: Tensor, count: Any, reduction: str, options: dict[str, Any]) -> None:
+        micro_step = self.micro_step
+        assert micro_step
+        micro_batch = micro_step.micro_batch
+        if not micro_batch.first and micro_step.backwards == self.backwards_in_batch:
+            raise uneven_backwards()
+        if micro_step.closes_step and self.stepped:
+            self.look_at_used_gradients()
+
+        weight: Amount
+        if count is None:
+            share = 1 if reduction == "sum" else len(micro_batch.slice.offsets) / len(micro_batch.batch)
+            weight = micro_batch.slice.weight * share / self.accumulation
+        elif isinstance(count, Tensor) and count.is_cuda:
+            weight = count.detach().reshape(()).double() * micro_batch.slice.weight
+        else:
+            weight = float(count) * micro_batch.slice.weight
+        name = f"loss_{micro_step.backwards + 1}" if micro_step.backwards else "loss"
+        self.pending.add_loss(self.number, name, loss, weight)
+        total = self.gradients.backward(loss, weight, None if count is None else weight, options)
+        self.pending.divisors[self.number, name] = total
+
+    def look_at_used_gradients(self) -> None:
+        if self.clears_gradients is None:
+            used = (each.grad for optimizer in self.stepped for each in parameters_of(optimizer))
+            self.clears_gradients = not any(each is not None and each.to_dense().any() for each in used)
+        self.stepped = []
+
+    def spent_gradients(self) -> set[Tensor]:
+        """The parameters whose gradients a checkpoint can do without: they were used, and the script clears those."""
+        if not self.clears_gradients:
+            return set()
+        return {parameter for optimizer in self.stepped for parameter in parameters_of(optimizer)}
+
+    def note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Called after any optimizer's step."""
+        if optimizer not in self.gradients.state.optimizers:
+            self.check_unprepared(optimizer)
+        elif self.micro_step:
+            self.note_learning_rates(self.micro_step, optimizer)
+            self.stepped.append(optimizer)
+            self.count()
+
+    def check_unprepared(self, optimizer: torch.optim.Optimizer) -> None:
+        """One that a prepared optimizer wraps has no parameters of its own."""
+        known = self.gradients.parameters
+        own = set(parameters_of(optimizer)) - known.optimised
+        name = type(optimizer).__name__
+        remedy = "Pass it to accelerator.prepare, before accelerator.epochs."
+        if self.micro_step and own.intersection(known.all):
+            raise UserError(
+                f"{name} was not prepared, so it would not be saved, and would step in every micro-batch. {remedy}"
+            )
+        if own:
+            warn_once(
+                f"an optimizer ({name}) steps, but was not prepared. So its parameters are not saved, and learn only "
+                f"from this process's samples. {remedy}"
+            )
+
+    def note_learning_rates(self, micro_step: MicroStep, optimizer: torch.optim.Optimizer) -> None:
+        if not micro_step.closes_step:
+            raise UserError("an optimizer stepped in the middle of an update. Use what accelerator.prepare returned.")
+        micro_step.stepped = True
+        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        self.pending.rates.setdefault(self.number, {})[self.gradients.state.optimizers.index(optimizer)] = rates
+
+    def count(self) -> None:
+        if not self.is_complete:
+            self.position.updates = self.number
+            self.position.readings = 0
+
+    def end_micro_batch(self) -> None:
+        micro_step = self.micro_step
+        assert micro_step
+        overflowed = self.update_loss_scale()
+        if micro_step.stepped and not micro_step.backwards:
+            raise UserError("an optimizer stepped without accelerator.backward(loss), which weighs the micro-batches.")
+        if micro_step.micro_batch.first:
+            self.backwards_in_batch = micro_step.backwards
+        if micro_step.closes_step and 0 < micro_step.backwards < len(self.gradients.sums):
+            raise uneven_backwards()
+        watch.latest_oddity = "" if micro_step.backwards else f"skipped its backward pass in step {self.number}"
+        self.gradients.end_micro_batch()
+        if micro_step.closes_step:
+            self.close(micro_step, overflowed)
+        self.micro_step = None
+
+    def close(self, micro_step: MicroStep, overflowed: bool) -> None:
+        if overflowed or not self.gradients.state.optimizers:
+            self.count()
+        elif micro_step.backwards and not micro_step.stepped:
+            if not any(each.grad is not None for each in self.gradients.parameters.all):
+                self.pending.forget_losses(self.number)  # the script has thrown the update away
+            elif any(each.stepped_early for each in self.optimizers):
+                raise UserError(
+                    "optimizer.step() was called in an update's earlier micro-batch, but not in its last. Call it in "
+                    "every one, and let gradient_accumulation_steps or micro_batch do the accumulating."
+                )
+        for optimizer in self.optimizers:
+            optimizer.stepped_early = False
+
+    def update_loss_scale(self) -> bool:
+        """Returns whether the scaler has skipped a step."""
+        waiting = [each for each in self.optimizers if each.awaits_new_scale]
+        for each in waiting:
+            each.awaits_new_scale = False
+        if waiting:
+            self.gradients.accelerator.scaler.update()
+        return any(each.overflowed for each in waiting)
+
+    def leave_batch_loop(self) -> None:
+        self.update_loss_scale()
+        self.micro_step = None
+        self.gradients.set_reducing(True)
+
+
+def uneven_backwards() -> UserError:
+    return UserError(
+        "accelerator.backward was called more often in one of an update's micro-batches than in another, so that loss "
+        "would see only part of the batch. An optimizer's closure does this, since only the last micro-batch runs it. "
+        "Give each process one micro-batch: leave out micro_batch (--batch-size) and gradient accumulation."
+    )

@@ -1,0 +1,92 @@
+"""Runs side by side. No torch here, so that it answers at once."""
+
+import contextlib
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from common.accelerator import cell, table
+from common.errors import refuse_if_any, warn
+
+Values = dict[str, Any]
+
+
+def compare(folders: list[Path]) -> None:
+    runs = {}
+    problems = []
+    for folder in folders:
+        if folder.is_file() or ((folder / "data.png").exists() and not (folder / "model.json").exists()):
+            warn(f"{folder} is no training run, so it is left out.")
+            continue
+        try:
+            runs[folder] = read(folder)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            problems.append(f"{folder}: {getattr(error, 'strerror', None) or 'its files are damaged, or are not ours'}")
+    everyones = [options for options, _ in runs.values()]
+    # A flag that is off equals one that an older run did not know.
+    all_names = dict.fromkeys(name for options in everyones for name in options)
+    names = [name for name in all_names if len({repr(options.get(name) or 0) for options in everyones}) > 1]
+    rows = [
+        {"run": folder, **{name: shown(options.get(name)) for name in names}, **outcome}
+        for folder, (options, outcome) in runs.items()
+    ]
+    if rows:
+        print(table(rows))
+    if means := over_seeds(rows, [name for name in names if name != "seed"]):
+        print(f"\nMean ± standard deviation of finished runs that differ only in their seed:\n{table(means)}")
+    refuse_if_any(problems, "these have no readable results.json or model.json:")
+
+
+def read(folder: Path) -> tuple[Values, Values]:
+    """The options, and the outcome."""
+    finished = (folder / "results.json").exists()
+    record = json.loads((folder / ("results.json" if finished else "model.json")).read_bytes())
+    splits = {name: record[name] for name in ("validation", "test", "scores") if name in record}
+    if not finished:  # its latest scores, up to a line that a kill may have torn
+        with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as log:
+            for row in (row for row in map(json.loads, log) if "split" in row):
+                splits[row["split"]] = row
+                record["steps"] = row["step"]
+        steps = f"{record.get('steps', 0):,} (unfinished)"
+    elif (newest := newest_step(folder)) > record["steps"]:
+        steps = f"{record['steps']:,} (unfinished: newer weights at {newest:,})"
+    else:
+        steps = record["steps"]
+    outcome: Values = {"steps": steps}
+    for split, scores in splits.items():
+        outcome |= {f"{split}/{name}": value for name, value in scores.items() if isinstance(value, float)}
+    # With --batch-size, the global batch follows the number of processes.
+    more = {name: record[name] for name in ("script", "seed", "global_batch_size", "mixed_precision") if name in record}
+    if isinstance(arguments := record["options"].get("arguments"), list):
+        more["arguments"] = re.sub(r"--seed \S+ ?", "", " ".join(arguments)).strip()
+    return record["options"] | more, outcome
+
+
+def newest_step(run: Path) -> int:
+    names = (path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def over_seeds(rows: list[Values], names: list[str]) -> list[Values]:
+    groups: dict[tuple[Any, ...], dict[Any, Values]] = {}
+    for row in rows:
+        if isinstance(row["steps"], int):
+            groups.setdefault(tuple(row[name] for name in names), {})[row.get("seed")] = row
+    means = []
+    for options, by_seed in groups.items():
+        if len(by_seed) > 1:
+            mean = {"seeds": len(by_seed), **dict(zip(names, options))}
+            for name in next(iter(by_seed.values())):
+                values = [row.get(name) for row in by_seed.values()]
+                if all(isinstance(value, float) for value in values):
+                    mean[name] = f"{cell(statistics.mean(values))} ± {cell(statistics.stdev(values))}"  # type: ignore[type-var]
+            means.append(mean)
+    return means
+
+
+def shown(value: Any) -> str | None:
+    if value in (None, []):
+        return None
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

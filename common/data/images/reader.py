@@ -1,0 +1,133 @@
+"""Labelled images from folders, a Hub or Parquet set, or torchvision's downloads, into the cache."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from common.data import folders, hub, parallel
+from common.data.cache import Writer
+from common.data.images import listings, pictures, torchvision_folders
+from common.data.read_options import ReadOptions
+from common.errors import UserError, a_few, refuse_if_any
+
+MOST_CLASSES = 100_000
+MUCH_CUT = 0.3  # of a picture; a square from a 4:3 photo loses 0.25
+
+
+def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: int) -> None:
+    with contextlib.ExitStack() as stack:
+        listing = list_images(stack, writer, source, options, channels)
+        spec = options.model_spec or {
+            "classes": listing.classes,
+            "image_size": options.image_size,
+            "channels": channels,
+        }
+        if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
+            raise UserError(
+                f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
+                "[split/]class/image folders, images with --labels FILE, Parquet, cifar-100-python or IDX files."
+            )
+        if options.resize == "stretch":
+            spec["resize"] = "stretch"
+        writer.require_room(listing.total * options.image_size[0] * options.image_size[1] * channels)
+        try:
+            store(writer, listing, spec, options)
+        except pictures.NeedsRange:  # rare, so only then are the files read once more
+            writer.restart()
+            spec["pixel_range"] = measure_range(listing.samples, listing.total)
+            store(writer, listing, spec, options)
+    writer.close(spec, [])
+
+
+def list_images(
+    stack: contextlib.ExitStack, writer: Writer, source: hub.Source, options: ReadOptions, channels: int
+) -> listings.Listing:
+    if tables := label_files(options):
+        return listings.from_tables(Path(str(source)), tables, options, writer)
+    if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):
+        return listings.from_arrays(*found)
+    if hub.is_dataset(source) or (options.image_column and any(folders.walk(Path(str(source)), {".parquet"}))):
+        splits = stack.enter_context(hub.open_splits(source, writer.folder, writer))
+        return listings.from_columns(splits, options.image_column, options.label_column, writer)
+    return listings.from_folders(Path(str(source)), writer, (options.model_spec or {}).get("classes", []))
+
+
+def label_files(options: ReadOptions) -> list[Path]:
+    """Each is looked for under --data, then from the working folder."""
+    found = []
+    for name in options.labels or []:
+        places = [path for path in (Path(options.data, name).expanduser(), Path(name).expanduser()) if path.is_file()]
+        if not places:
+            raise UserError(f"--labels {name}: no such file, here or in {options.data}.")
+        found.append(places[0])
+    return found
+
+
+def measure_range(samples: Any, total: int) -> list[float] | None:
+    """One range for all images of more than 8 bits, from those that train. A sample is (split, name, file, …)."""
+    found = [
+        (sample[0], result) for sample, result in parallel.map_samples(extremes_of, samples(), total, "Measuring", 16)
+    ]
+    found = [(split, result) for split, result in found if isinstance(result, list)]
+    return pictures.common_range([each for split, each in found if split == "train"] or [each for _, each in found])
+
+
+def extremes_of(*sample: Any) -> list[float] | None:
+    return pictures.extremes_of(sample[2])
+
+
+def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], options: ReadOptions) -> None:
+    scoring = bool(options.model_spec)
+    problems = []
+    cut = 0.0
+    unknown = set()
+    ids = {name: index for index, name in enumerate(spec["classes"])}
+    by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
+    pixels = {key: value for key, value in spec.items() if key != "classes"}
+    read = functools.partial(read_sample, pixels, options.strict, len(listing.classes))
+    chunk = parallel.chunk_for(spec["image_size"])
+    for (split, name, _, label), result in parallel.map_samples(
+        read, listing.samples(), listing.total, "Decoding", chunk
+    ):
+        if isinstance(result, pictures.NeedsRange) and not scoring:
+            raise result
+        if isinstance(result, ValueError):
+            problems.append(f"{name}: {result}")
+        elif by_name[label] is None:
+            unknown.add(listing.classes[label])
+        else:
+            writer.add(split, [name], inputs=result[0][None], targets=np.array([by_name[label]], np.int64))
+            cut += result[1] / listing.total
+    refuse_if_any(problems, f"these images in {options.data} cannot be used. Repair or remove them:")
+    if unknown:
+        raise UserError(f"the model has no class {a_few(sorted(unknown))}. It knows: {a_few(spec['classes'])}.")
+    if cut > MUCH_CUT:
+        writer.notes.append(
+            f"cropping to the shape of --image-size cuts away {cut:.0%} of the average image. "
+            "If what matters may lie at the edge, train with --resize stretch."
+        )
+
+
+def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
+    """The pixels, and the share of the picture that was cut away."""
+    _, _, image, label = sample
+    width, height = spec["image_size"]
+    channels = spec["channels"]
+    crop = spec.get("resize") != "stretch"
+    if label is None or not 0 <= label < classes:
+        raise ValueError("its label is missing or is not one of the classes")
+    if not isinstance(image, np.ndarray):
+        pixels, own, _ = pictures.read_image(image, [width, height], channels, crop, spec.get("pixel_range"), strict)
+    elif image.shape == (height, width, channels):
+        return image, 0
+    else:
+        picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
+        own = picture.size
+        picture = ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
+        pixels = np.asarray(picture).reshape(height, width, channels)
+    ratio = own[0] * height / (own[1] * width)
+    return pixels, crop * (1 - min(ratio, 1 / ratio))

@@ -1,0 +1,180 @@
+"""Images with masks, from folders or a Hub or Parquet set, into the cache."""
+
+import contextlib
+import functools
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data import hub, parallel
+from common.data.cache import Writer
+from common.data.images import pictures
+from common.data.images.pictures import File, opened, upright_size
+from common.data.images.reader import measure_range
+from common.data.masks import classes, layouts
+from common.data.masks import ids as masks
+from common.data.read_options import ReadOptions
+from common.errors import UserError, a_few, refuse_if_any
+from common.metrics import IGNORE
+
+FEWEST_PIXELS = 16  # of a class, in all masks together
+
+Sample = tuple[str, str, File, str, File]  # split, the image's name and file, the mask's name and file
+Listing = tuple[Callable[[], Iterator[Sample]], int]
+ReadIds = Callable[[File], tuple[np.ndarray, bool]]
+
+
+def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
+    problems: list[str] = []
+    images = options.images
+    mask_pattern = options.masks
+    layout = None
+    top = source
+    with contextlib.ExitStack() as stack:
+        if not images and hub.is_dataset(source):
+            listing = from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), options, writer)
+        else:
+            root = Path(str(source))
+            layout, top, pairs = layouts.find_pairs(root, images, mask_pattern, writer, problems)
+            listing = lambda: ((split, image, root / image, m, root / m) for split, image, m in pairs), len(pairs)
+        read_ids, labelling, deep = survey(listing, top, layout, options, writer)
+        spec = options.model_spec or {
+            "classes": labelling.classes,
+            "mask_ids": labelling.mask_ids,
+            "image_size": options.image_size or default_size(listing[0](), options.longest_side),
+            "channels": 3,
+            **({"pixel_range": measure_range(*listing)} if deep and options.strict else {}),
+        }
+        samples, total = listing
+        size = spec["image_size"]
+        writer.require_room(total * size[0] * size[1] * 5)
+        read = functools.partial(read_sample, size, spec.get("pixel_range"), options.strict, read_ids, labelling)
+        for (split, name, *_), arrays in parallel.map_samples(
+            read, samples(), total, "Decoding", parallel.chunk_for(size)
+        ):
+            if isinstance(arrays, ValueError):
+                problems.append(str(arrays))
+            else:
+                writer.add(split, [name], **arrays)
+    refuse_if_any(problems, f"these files in {source} cannot be used:")
+    if len(spec["classes"]) < 2:
+        raise UserError(f"the masks in {source} hold fewer than two classes, leaving out the ids {labelling.ignored}.")
+    writer.close(spec, [])
+
+
+def survey(
+    listing: Listing, top: hub.Source, layout: layouts.Layout | None, options: ReadOptions, writer: Writer
+) -> tuple[ReadIds, masks.Labelling, bool]:
+    """What an id means depends on all the masks, so they are read once before they are decoded."""
+    names, colours, by_id = classes.listed(top, options.encoding) if isinstance(top, Path) else ([], {}, {})
+    threshold = options.mask_threshold
+    samples, total = listing
+    for alpha in False, True:
+        read_ids = functools.partial(masks.read_ids, names=names, colours=colours, threshold=threshold, alpha=alpha)
+        surveyed = parallel.map_samples(functools.partial(look_at, read_ids), samples(), total, "Checking", 8)
+        found = [result for _, result in surveyed if not isinstance(result, ValueError)]
+        id_sets = {frozenset(counts) for counts, _, _ in found}
+        if any(len(ids) > 1 for ids in id_sets) or not any(transparent for _, transparent, _ in found):
+            break  # else the masks are flat but for their alpha channel
+    pixels: Counter[int] = Counter()
+    for counts, _, _ in found:
+        pixels.update(counts)
+    keep_255 = bool(options.keep_255)
+    labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, options.ignore_index, keep_255)
+    if spec := options.model_spec:
+        named = not all(name.isdecimal() for name in labelling.classes) and bool(
+            names or by_id or layout and layout.classes
+        )
+        labelling = classes.of_scored_model(labelling, named, spec["classes"], spec["mask_ids"], options.ignore_index)
+        doubt = doubt if pixels.keys() - {*labelling.mask_ids, masks.VOID} else None
+    if not options.strict:
+        labelling = labelling if spec else masks.Labelling.choose(id_sets, names, options.ignore_index)
+        writer.notes += [doubt] if doubt else []
+    elif doubt:
+        raise UserError(f"in {options.data}, {doubt}")
+    if len(labelling.classes) > masks.MOST_CLASSES:
+        raise UserError(f"{options.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
+    if rare := [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]:
+        writer.notes.append(f"the ids {a_few(rare)} have only a few pixels each, yet count as classes in the mIoU.")
+    return read_ids, labelling, any(deep for _, _, deep in found)
+
+
+def look_at(read_ids: ReadIds, *sample: Any) -> tuple[dict[int, int], bool, bool]:
+    """The mask's pixels by id, whether it has transparency, and whether the image has more than 8 bits."""
+    counts = np.bincount(read_ids(sample[-1])[0].ravel())
+    with opened(sample[2]) as image, opened(sample[-1]) as mask:
+        return (
+            {int(i): int(counts[i]) for i in counts.nonzero()[0]},
+            mask.has_transparency_data,
+            pictures.is_deep(image),
+        )
+
+
+def read_sample(
+    size: list[int],
+    pixel_range: list[float] | None,
+    strict: bool,
+    read_ids: ReadIds,
+    labelling: masks.Labelling,
+    *sample: Any,
+) -> dict[str, np.ndarray]:
+    _, image_name, image_file, mask_name, mask_file = sample
+    culprit = image_name
+    try:
+        pixels, (width, height), photo_orientation = pictures.read_image(
+            image_file, size, 3, False, pixel_range, strict
+        )
+        culprit = mask_name
+        if strict:
+            with opened(mask_file) as mask:
+                pictures.require_whole(mask)
+        ids, turned = read_ids(mask_file)
+        if ids.shape == (width, height) != (height, width) and not turned and photo_orientation > 4:
+            ids = masks.turn_like_photo(ids, photo_orientation)  # it was drawn on the photo as stored
+        if ids.shape != (height, width):
+            raise ValueError(f"it is {ids.shape[1]}×{ids.shape[0]}, but {image_name} is {width}×{height}")
+        labels = labelling.labels(ids)
+    except ValueError as error:
+        raise ValueError(f"{culprit}: {error}") from None
+    # Each pixel takes the label under its centre: blending would invent classes.
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip((height, width), size[::-1]))
+    small = labels[np.ix_(rows, columns)]
+    return {
+        "inputs": pixels[None],
+        "targets": small[None],
+        "labelled": np.array([(small != IGNORE).sum()]),
+        "full_shape": np.array([labels.shape]),
+        "packed": np.frombuffer(zlib.compress(labels.tobytes(), 1), np.uint8),
+    }
+
+
+def default_size(samples: Iterator[Sample], longest_side: int) -> list[int]:
+    """The first image's shape, made smaller if it is large."""
+    for _, _, file, _, _ in samples:
+        with contextlib.suppress(ValueError), opened(file) as image:
+            scale = min(1, longest_side / max(image.size))
+            return [max(1, round(side * scale)) for side in upright_size(image)]
+    return [longest_side] * 2
+
+
+def from_dataset(splits: dict[str, Any], options: ReadOptions, writer: Writer) -> Listing:
+    train = splits.get("train", next(iter(splits.values())))
+    image = hub.image_column(train, options.image_column)
+    others = [name for name, feature in train.features.items() if hub.is_image_column(feature) and name != image]
+    usual = ("mask", "label", "annotation", "segmentation", "labels")
+    mask = hub.choose_column(train, options.label_column, others, usual, "--mask-column")
+    for split, rows in list(splits.items()):
+        if split != "train" and (mask not in rows.features or rows.data[mask].null_count == len(rows)):
+            writer.skip(split, f"the {split} split has no masks, so it is left out.")
+            del splits[split]
+
+    def samples() -> Iterator[Sample]:
+        for split, rows in splits.items():
+            for row, (picture, ids) in enumerate(hub.cells(rows, image, mask)):
+                yield split, f"{split} row {row}", picture, f"the mask of {split} row {row}", ids
+
+    return samples, sum(map(len, splits.values()))

@@ -1,0 +1,72 @@
+"""Unlabelled files, read as a run has read its own. `card` is its model.json."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data import folders, parallel
+from common.data.images import pictures
+from common.errors import UserError, refuse_if_any, warn
+
+Card = dict[str, Any]
+
+
+def image_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else list(folders.walk(path, folders.IMAGE_SUFFIXES)) * path.exists()
+
+
+def own_size(file: Path) -> tuple[int, int]:
+    with pictures.opened(file) as image:
+        return pictures.upright_size(image)
+
+
+def image_reader(card: Card, size: list[int]) -> Callable[[Path], Any]:
+    """It gives the pixels and the picture's own size, or raises a ValueError."""
+    spec = card["spec"]
+    crop = card["task"] == "classification" and spec.get("resize") != "stretch"
+    depth = {"pixel_range": spec.get("pixel_range"), "strict": card.get("reading", 1) > 1}
+    return functools.partial(pictures.read_image, size=size, channels=spec["channels"], crop=crop, **depth)
+
+
+def read_images(card: Card, files: list[Path], problems: list[str]) -> Iterator[tuple[Any, np.ndarray, Any]]:
+    """Yields batches of files, their pixels at the run's size, and their own sizes."""
+    size = card["spec"]["image_size"]
+    chunk = parallel.chunk_for(size)
+    decoded = parallel.map_samples(image_reader(card, size), zip(files), len(files), "Predicting", chunk)
+    while batch := list(itertools.islice(decoded, chunk)):
+        problems += [f"{file}: {result}" for (file,), result in batch if isinstance(result, ValueError)]
+        if good := [(file, *result[:2]) for (file,), result in batch if not isinstance(result, ValueError)]:
+            paths, pixels, sizes = zip(*good)
+            yield paths, np.stack(pixels), sizes
+
+
+def read_rows(
+    card: Card, path: Path, decimal: str | None, missing: Sequence[str], encoding: str | None
+) -> Iterator[tuple[list[str], list[Any], np.ndarray]]:
+    """Yields chunks: the header, the file's columns with their numbers spelt plainly, and the model's features."""
+    from common.data.tables import cells, columns, numbers  # pandas is slow to import
+
+    used = card["spec"]["columns"]
+    problems: list[str] = []
+    first = True
+    numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
+    for table in cells.read_chunks(path, list(numeric), encoding):
+        decimal = table.decimal_mark(decimal)
+        typing = columns.Typing(table, decimal, [*missing, *card["options"].get("missing", [])], problems)
+        typed = {column["name"]: typing.read(column) for column in used}
+        refuse_if_any(problems, "fix these cells, or name them in --missing:")
+        if first:
+            for note in columns.mostly_unseen(typed, used, str(path)):
+                warn(note)
+        texts = [column.to_pandas() for column in table.cells]
+        for index, name in enumerate(table.header):
+            if numeric.get(cells.key(name), decimal == ","):
+                texts[index] = numbers.plain_numbers(texts[index], decimal).fillna(texts[index])
+        yield table.header, texts, columns.features(typed, used)
+        first = False
+    if first:
+        raise UserError(f"{path} has a header and no rows.")

@@ -1,0 +1,252 @@
+"""Table files as people save them, read as text cells: whole to train on, or in chunks to predict."""
+
+import contextlib
+import csv
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from common.data.tables import numbers
+from common.data.text import open_text
+from common.errors import UserError, a_few, refuse_if_any
+
+CHUNK_ROWS = 20_000
+HEADER_WITHIN_ROWS = 100
+DELIMITERS = ",;\t|"
+NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
+
+csv.field_size_limit(2**24)
+
+
+class NoColumn(UserError):
+    pass
+
+
+def key(text: str) -> str:
+    """What column names and categories are compared by: spacing, letter case and Unicode form aside."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").split()).casefold()
+
+
+def without_zero_fraction(text: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+
+
+def looks_like_date(text: str) -> bool:
+    return bool(re.match(r"\s*(\d{4}-\d\d-\d\d|\d\d?[/.-]\d\d?[/.-]\d{4})", text))
+
+
+def is_named(name: str) -> bool:
+    """A nameless column is an exported index."""
+    return bool(name) and not name.startswith(("unnamed:", "__index_level_"))
+
+
+@dataclass
+class Table:
+    """Every cell is text."""
+
+    origin: str
+    header: list[str]
+    cells: list[pa.ChunkedArray]
+    lines: np.ndarray  # of each row in its file; in Parquet, the rows from 1
+    delimiter: str | None
+
+    def __post_init__(self) -> None:
+        self.columns = {key(name): column for name, column in zip(self.header, self.cells) if is_named(key(name))}
+        self._plain: dict[tuple[str, str], np.ndarray | None] = {}
+
+    @classmethod
+    def of_arrow(cls, table: pa.Table, origin: str, wanted: list[str], first_row: int = 1) -> "Table":
+        check_header(table.schema.names, origin, wanted)
+        return cls(
+            origin, table.schema.names, list(map(as_text, table.columns)), np.arange(len(table)) + first_row, None
+        )
+
+    @classmethod
+    def joined(cls, chunks: list["Table"]) -> "Table":
+        cells = [
+            pa.chunked_array([part for each in column for part in each.chunks])
+            for column in zip(*(each.cells for each in chunks))
+        ]
+        return replace(chunks[0], cells=cells, lines=np.concatenate([each.lines for each in chunks]))
+
+    def plain_numbers(self, name: str, decimal: str) -> np.ndarray | None:
+        """The fast way, for a column with nothing but bare numbers and empty cells."""
+        if (name, decimal) not in self._plain:
+            self._plain[name, decimal] = None
+            cells = self.columns[name]
+            if decimal == ",":  # a point is then a thousands separator, which must fail
+                cells = pc.replace_substring(pc.replace_substring(cells, ".", "x"), ",", ".")
+            for gaps in False, True:
+                with contextlib.suppress(pa.ArrowInvalid):
+                    cells = pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells) if gaps else cells
+                    values = cells.cast(pa.float64()).to_numpy()
+                    self._plain[name, decimal] = None if np.isinf(values).any() else values
+                    break
+        return self._plain[name, decimal]
+
+    def decimal_mark(self, given: str | None) -> str:
+        if given or not self.delimiter:
+            return given or "."
+        # Columns of bare numbers all tell the same story, so a few of them will do.
+        bare = dict.fromkeys(name for name in self.columns if self.plain_numbers(name, ".") is not None)
+        telling = [
+            *itertools.islice(bare, 30),
+            *itertools.islice((name for name in self.columns if name not in bare), 100),
+        ]
+        texts = [self.columns[name][:2000].to_pandas().set_axis(self.lines[:2000]) for name in telling]
+        return numbers.likelier_mark(pd.concat(texts), self.delimiter, self.origin)
+
+
+def read_whole(path: Path, wanted: list[str], encoding: str | None) -> Table:
+    with as_user_error(path):
+        if path.suffix.lower() == ".parquet":
+            chunks = [Table.of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path), wanted)]
+        else:
+            with open_text(path, encoding) as file:
+                found = find_header(file, path, wanted)
+                clean = read_clean(file, path, *found)
+                chunks = [clean] if clean else list(read_delimited(file, path, *found))
+    if not (chunks and len(chunks[0].lines)):
+        raise UserError(f"{path} has a header and no rows.")
+    return Table.joined(chunks)
+
+
+def read_chunks(path: Path, wanted: list[str], encoding: str | None = None) -> Iterator[Table]:
+    """The header is the row that has the `wanted` names."""
+    with as_user_error(path):
+        if path.suffix.lower() != ".parquet":
+            with open_text(path, encoding) as file:
+                yield from read_delimited(file, path, *find_header(file, path, wanted))
+            return
+        done = 0
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
+            yield Table.of_arrow(pa.table(batch), str(path), wanted, first_row=done + 1)
+            done += len(batch)
+
+
+@contextlib.contextmanager
+def as_user_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path} as a table: {str(error)[:300]}") from None
+
+
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    try:
+        return column.cast(pa.string()).fill_null("")
+    except pa.ArrowException:  # lists, structs and binary
+        return pa.chunked_array([list(map(str, column.to_pylist()))], pa.string())
+
+
+def rows_of(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    file.seek(0)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader if "".join(row).strip().strip("\x1a"))
+
+
+def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, and the header's line and names.
+
+    The header is the row with the most of the wanted names, under the delimiter that splits the most lines alike.
+    """
+    wanted_keys = set(map(key, wanted))
+
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
+        names = {key(cell) for cell in candidate[2]} - {""}
+        return len(names & wanted_keys), lines_alike[candidate[0]] * (len(names) > 1), len(names)
+
+    start = list(itertools.islice(file, 1))
+    depth = max(3, min(HEADER_WITHIN_ROWS, 200_000 // (1 + len("".join(start)))))  # wide tables have long lines
+    tops = {delimiter: list(itertools.islice(rows_of(file, delimiter), depth)) for delimiter in DELIMITERS + " "}
+    widths = {delimiter: Counter(len(row) for _, row in rows if len(row) > 1) for delimiter, rows in tops.items()}
+    lines_alike = {delimiter: max(counts.values(), default=0) for delimiter, counts in widths.items()}
+    candidates = [(delimiter, line, row) for delimiter, rows in tops.items() for line, row in rows]
+    if not candidates:
+        raise UserError(f"{path} is empty.")
+    best = max((candidate for candidate in candidates if candidate[0] != " "), key=fit)
+    if fit(best)[2] < 2 and (not fit(best)[0] or not wanted):  # spaces also stand inside names, so they come last
+        best = max(candidates, key=fit)
+    delimiter, header_line, header = best
+    header = [cell.strip().lstrip("\ufeff") for cell in header]
+    while len(header) > 1 and not header[-1]:
+        header.pop()
+    if is_data(header, [row for line, row in tops[delimiter] if line != header_line]):
+        raise UserError(f"{path} has no header: its first rows are data. Add a first line that names the columns.")
+    check_header(header, str(path), wanted)
+    return delimiter, header_line, header
+
+
+def is_data(header: list[str], others: list[list[str]]) -> bool:
+    """It has numbers that are no mere count of the columns, and each of its words recurs in its column."""
+    digits = [cell for cell in header if NUMBER.fullmatch(cell)]
+    if not digits or digits in ([str(n + first) for n in range(len(digits))] for first in (0, 1)) and len(digits) > 1:
+        return False
+    words = [(index, cell) for index, cell in enumerate(header) if not NUMBER.fullmatch(cell)]
+    return all(any(row[index : index + 1] == [cell] for row in others) for index, cell in words)
+
+
+def read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Table | None:
+    """Many times faster than `read_delimited`, which takes over unless each line is simply one row."""
+    file.seek(0)
+    body = ("".join(itertools.islice(file, header_line)) and file.read()).rstrip("\r\n").encode()
+    spaced_quote = b'"' in body and re.search(re.escape(delimiter.encode()) + b' +"', body)  # `in` is far quicker
+    if delimiter == " " or not body or b"\x1a" in body or spaced_quote:
+        return None
+    names = [str(index) for index in range(len(header))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
+            pyarrow.csv.ParseOptions(delimiter=delimiter),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    # An empty row, or the header once more, shows in the first column. Only then is every cell looked at.
+    suspect = pc.is_in(
+        pc.utf8_lower(pc.utf8_trim_whitespace(table[0])),
+        pa.array(["", header[0].lower(), "\ufeff" + header[0].lower()]),
+    )
+    suspects = table.filter(suspect).to_pandas().values.tolist() if pc.any(suspect).as_py() else []
+    if len(table) != body.count(b"\n") + 1 or any(not "".join(row).strip() or repeats(row, header) for row in suspects):
+        return None
+    return Table(str(path), header, table.columns, np.arange(len(table)) + header_line + 1, delimiter)
+
+
+def repeats(row: list[str], header: list[str]) -> bool:
+    """Joined exports repeat the header."""
+    return all(key(cell) == key(name) for cell, name in zip(row, header)) and len(row) >= len(header)
+
+
+def read_delimited(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Iterator[Table]:
+    width = len(header)
+    body = ((line, row) for line, row in rows_of(file, delimiter) if line > header_line and not repeats(row, header))
+    while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
+        ragged = [
+            f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
+            for line, row in chunk.items()
+            if len(row) < width or "".join(row[width:]).strip()
+        ]
+        refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns, but:")
+        cells = [pa.chunked_array([[row[index] for row in chunk.values()]], pa.string()) for index in range(width)]
+        yield Table(str(path), header, cells, np.array(list(chunk)), delimiter)
+
+
+def check_header(header: list[str], origin: str, wanted: list[str]) -> None:
+    names = Counter(key(name) for name in header if key(name))
+    if missing := [name for name in wanted if key(name) not in names]:
+        raise NoColumn(f"{origin} has no column {a_few(missing)}. Its columns seem to be: {a_few(header, 20)}")
+    refuse_if_any([name for name, count in names.items() if count > 1], f"{origin} has several columns called:")

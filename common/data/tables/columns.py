@@ -1,0 +1,215 @@
+"""A table's text to model features, the same way in training and in prediction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from common.data.tables import cells, numbers
+from common.data.tables.cells import Table
+from common.errors import MOST_LISTED, UserError, a_few
+
+MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
+DAY_FIRST = [f"%d{mark}%m{mark}%Y{time}" for mark in "/.-" for time in ("", " %H:%M", " %H:%M:%S")]
+DATE_FORMATS = [
+    "ISO8601",
+    *DAY_FIRST,
+    *(f"%m{each[2]}%d{each[5:]}" for each in DAY_FIRST),
+    "%d-%b-%Y",
+    "%d %b %Y",
+    "%b %d, %Y",
+]
+
+Column = dict[str, Any]  # name, and either categories or mean, std and has_missing; dates add date_format
+Values = Any  # floats with NaN for gaps, or a pd.Categorical with "" for them
+
+
+class Typing:
+    """Reads one file's columns. Cells that are not what their column needs go to `problems`."""
+
+    def __init__(self, table: Table, decimal: str, missing: Sequence[str], problems: list[str]) -> None:
+        self.table = table
+        self.decimal = decimal
+        self.problems = problems
+        self.missing = {cells.key(value) for value in missing}
+        self.missing_numbers: Any = numbers.parse(pd.Series(list(missing), dtype=str), ".") if missing else []
+
+    def distinct(self, name: str) -> tuple[pd.Series, np.ndarray, np.ndarray]:
+        """The different texts, which of them are gaps, and which of them each row has."""
+        encoded = self.table.columns[name].combine_chunks().dictionary_encode()
+        texts = encoded.dictionary.to_pandas()
+        gaps = numbers.is_missing(texts) | (texts.map(cells.key).isin(self.missing) if self.missing else False)
+        return texts, gaps.to_numpy(), encoded.indices.to_numpy()
+
+    def report(self, name: str, wrong: np.ndarray, kind: str) -> None:
+        unit = "line" if self.table.delimiter else "row"
+        rows = np.flatnonzero(wrong)
+        for row in rows[:MOST_LISTED].tolist():
+            cell = self.table.columns[name][row].as_py()[:40]
+            self.problems.append(
+                f"{self.table.origin}, {unit} {self.table.lines[row]}, column {name}: '{cell}' is not {kind}"
+            )
+
+    def is_numeric(self, name: str) -> bool:
+        if self.table.plain_numbers(name, self.decimal) is not None:
+            return True
+        texts, gaps, rows = self.distinct(name)
+        is_number = numbers.plain_numbers(texts, self.decimal).notna().to_numpy() & ~gaps
+        return 2 * is_number[rows].sum() >= (~gaps)[rows].sum()
+
+    def numbers(self, name: str) -> np.ndarray:
+        if (values := self.table.plain_numbers(name, self.decimal)) is None:
+            texts, gaps, rows = self.distinct(name)
+            parsed = np.where(gaps, np.nan, numbers.parse(texts, self.decimal))
+            self.report(name, (np.isnan(parsed) & ~gaps)[rows], "a number")
+            values = parsed[rows]
+        return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
+
+    def categories(self, name: str, whole_numbers: bool, words_are_values: bool = False) -> pd.Categorical:
+        """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap.
+        With `words_are_values`, NA may be North America, so only an empty cell and --missing make a gap."""
+        texts, gaps, rows = self.distinct(name)
+        if words_are_values:
+            gaps = texts.map(cells.key).isin(self.missing).to_numpy()
+        keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
+        return pd.Categorical(["" if gap or key in self.missing else key for key, gap in zip(keys, gaps)])[rows]
+
+    def date_format(self, name: str) -> str | None:
+        texts, gaps, _ = self.distinct(name)
+        texts = texts[~gaps].str.strip()
+        if not len(texts) or texts.head(100).str.contains(r"\d[-/. ]\w+[-/., ]+\d").mean() < 0.5:
+            return None
+        readings = {
+            each: days
+            for each in DATE_FORMATS
+            if np.isfinite(days_since_1970(texts.head(100), each)).mean() > 0.5
+            for days in [days_since_1970(texts, each)]
+        }
+        fits = {each: np.isfinite(days).sum() for each, days in readings.items()}
+        best = [each for each in fits if fits[each] == max(fits.values())]
+        if (
+            len(best) > 1
+            and best[0] != "ISO8601"
+            and not np.array_equal(readings[best[0]], readings[best[1]], equal_nan=True)
+        ):
+            raise UserError(
+                f"{self.table.origin}, column {name}: dates such as '{texts.iloc[0]}' may give the day or the month "
+                "first. Save them as 2024-01-31, or pass --no-dates."
+            )
+        return best[0] if best else None
+
+    def days(self, name: str, date_format: str) -> np.ndarray:
+        texts, gaps, rows = self.distinct(name)
+        days = days_since_1970(texts.str.strip(), date_format)
+        days = np.where(gaps, np.nan, np.where(np.isnan(days), days_since_1970(texts.str.strip(), "ISO8601"), days))
+        self.report(name, (np.isnan(days) & ~gaps)[rows], f"a date in the form {date_format}")
+        return days[rows]
+
+    def read(self, column: Column) -> Values:
+        if "categories" in column:
+            reading = column.get("whole_numbers", False), column.get("words_are_values", False)
+            return self.categories(column["name"], *reading)
+        if "date_format" in column:
+            return self.days(column["name"], column["date_format"])
+        return self.numbers(column["name"])
+
+
+def days_since_1970(texts: pd.Series, date_format: str) -> np.ndarray:
+    moments = pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
+    return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+
+
+def scale(name: str, values: np.ndarray) -> Column:
+    gaps = np.isnan(values)
+    count = len(values) - gaps.sum()
+    mean = np.where(gaps, 0, values).sum() / count
+    deviation = np.sqrt(np.where(gaps, 0, (mean - values) ** 2).sum() / count) if varies(values) else 1.0
+    return {"name": name, "mean": float(mean), "std": float(deviation)}
+
+
+def varies(values: np.ndarray) -> bool:
+    return bool(np.fmin.reduce(values) < np.fmax.reduce(values))
+
+
+def fit(column: Column, values: Values, keep_constant: bool, notes: list[str]) -> Column | None:
+    """Completes a column from its training rows, or says why it is left out."""
+    name = column["name"]
+    if "categories" not in column:
+        gaps = np.isnan(values)
+        if not gaps.all() and (keep_constant or gaps.any() or varies(values)):
+            # A weight that never trained would turn another value into noise.
+            only_gaps = {} if keep_constant or varies(values) else {"constant": True}
+            return scale(name, values) | {"has_missing": bool(gaps.any())} | column | only_gaps
+        notes.append(f"the column {name} is {'empty' if gaps.all() else 'constant'} in training, so it is left out.")
+        return None
+    counts = {key: count for key, count in values.value_counts().items() if key and count}
+    if len(counts) > max(10, sum(counts.values()) / 2):
+        notes.append(f"the column {name} is left out: with {len(counts):,} different texts it looks like an id.")
+        return None
+    if not keep_constant and list(counts.values()) == [len(values)]:
+        notes.append(f"the column {name} is constant in training, so it is left out.")
+        return None
+    if len(counts) > MOST_CATEGORIES:
+        notes.append(f"the column {name} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are used.")
+    return column | {"categories": sorted(sorted(counts, key=lambda key: (-counts[key], key))[:MOST_CATEGORIES])}
+
+
+def widths(columns: list[Column]) -> list[int]:
+    return [
+        len(c["categories"]) if "categories" in c else 1 + c["has_missing"] + 3 * ("date_format" in c) for c in columns
+    ]
+
+
+def features(frame: Mapping[str, Values], columns: list[Column]) -> np.ndarray:
+    """A gap in a number becomes the mean, and is flagged. A category never seen in training is all zeros."""
+    rows = []
+    for column in columns:
+        values = frame[column["name"]]
+        if "categories" in column:
+            rows += list(codes(values, column) == np.arange(len(column["categories"]))[:, None])
+            continue
+        gaps = np.isnan(values := np.asarray(values))
+        rows.append(np.where(gaps | column.get("constant", False), 0, (values - column["mean"]) / column["std"]))
+        if "date_format" in column:  # its place in the year, the week and the day, each from -1 to 1
+            phases = values / 365.2425, np.floor(values + 3) / 7, values
+            rows += [np.where(gaps, 0, 2 * (phase % 1) - 1) * used for phase, used in zip(phases, column["cycles"])]
+        rows += [gaps] * column["has_missing"]
+    return np.ascontiguousarray(np.array(rows, np.float32).T)
+
+
+def cycles(days: np.ndarray) -> list[bool]:
+    """Which of the year, the week and the day the training rows go round."""
+    return [bool(np.nanmax(days) - np.nanmin(days) > 365), varies(np.floor(days) % 7), varies(days % 1)]
+
+
+def codes(values: Values, column: Column) -> np.ndarray:
+    values = pd.Categorical(values)
+    return pd.Index(column["categories"], dtype=str).get_indexer(values.categories)[values.codes]
+
+
+def mostly_unseen(frame: Mapping[str, Values], columns: list[Column], origin: str) -> list[str]:
+    notes = []
+    for column in (column for column in columns if "categories" in column):
+        values = frame[column["name"]]
+        unseen = (codes(values, column) < 0) & (values != "")
+        if 2 * unseen.sum() > (values != "").sum():
+            notes.append(
+                f"{origin}: {unseen.mean():.0%} of the column {column['name']} are categories that the model has not "
+                f"learnt ({a_few(values[unseen].unique(), 3)}, against {a_few(column['categories'], 3)})."
+            )
+    return notes
+
+
+def suspect_code(name: str, values: np.ndarray) -> str | None:
+    """A value that is repeated, and lies far beyond all the others, often stands for 'not measured'."""
+    values = values[:: 1 + len(values) // 100_000]
+    for end in np.fmin.reduce(values), np.fmax.reduce(values):
+        if (count := np.count_nonzero(values == end)) >= max(3, len(values) / 200):
+            rest = values[(values != end) & ~np.isnan(values)]
+            if len(np.unique(rest)) > 10 and np.abs(rest - end).min() > rest.std():
+                return (
+                    f"{count / len(values):.0%} of the column {name} is {end:.10g}, far from its other values. "
+                    f"If that stands for a gap, pass --missing {end:.10g}"
+                )
+    return None

@@ -1,0 +1,282 @@
+"""Inside a trial's process: notes what the script does, and carries out the trial's orders."""
+
+import contextlib
+import functools
+import inspect
+import os
+import random
+import signal
+import sys
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from common.accelerator import observer
+
+from . import lockstep, values
+from .lockstep import Lockstep
+from .values import Sketch
+
+COMMON = str(Path(__file__).parents[1])
+LIBRARIES = ("-packages", "<frozen", "<string>", COMMON, str(Path(os.__file__).parent))
+WEIGHTS = "the run's weights"
+WIDEST_ROW = 256  # numbers of a gathered row that are kept
+
+
+class StepId(NamedTuple):
+    run: int  # a script may have several, as in k-fold
+    step: int  # how many updates are over, the rest of their loop's body included
+
+
+class Logged(NamedTuple):
+    value: Any
+    of_own_batch: bool  # it was logged within a step with no evaluation, or is the latest micro-batch's loss
+
+
+@dataclass
+class Orders:
+    only_find_run_dir: bool = False
+    lockstep: Lockstep | None = None
+    without_noise: bool = False  # dropout is off, and BatchNorm uses its running statistics
+    micro_batch: int | None = None  # in place of a larger one
+    kill_at: StepId | None = None  # after the first checkpoint that can be taken there
+
+
+@dataclass
+class Trace:
+    run_dir: Path | None = None
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    epochs: dict[StepId, int] = field(default_factory=dict)  # of each update
+    steps: dict[StepId, list[dict[str, Any]]] = field(default_factory=dict)  # settings and gradients, by optimizer
+    gathered: dict[tuple[StepId, str], list[Any]] = field(default_factory=dict)
+    logged: dict[tuple[StepId, str], list[Logged]] = field(default_factory=dict)
+    at_start: dict[str, Any] = field(default_factory=dict)  # the script's variables
+    after_last_batch: dict[str, Any] = field(default_factory=dict)
+    at_end: dict[str, Any] = field(default_factory=dict)
+    last_loop_length: int = 0
+    largest_micro_batch: int = 0
+    signs: set[str] = field(default_factory=set)  # of likely causes
+    lockstep: Lockstep | None = None
+    written: set[str] = field(default_factory=set)
+
+
+class Tracer:
+    def __init__(self, script: Path, folder: Path, rank: int, orders: Orders, heartbeat: Any) -> None:
+        self.script = str(script)
+        self.folder = folder
+        self.rank = rank
+        self.orders = orders
+        self.heartbeat = heartbeat
+        self.trace = Trace(lockstep=orders.lockstep)
+        self.place = StepId(-1, 0)
+        self.run: Any = None
+        self.frames: list[FrameType] = []  # the script's, as its latest run began
+        self.generators: Any = None
+        self.latest_loss: float | None = None
+        self.evaluated_in_step = False
+        self.bodies = 0
+        self.is_own_file = functools.cache(lambda file: file == self.script or not any(x in file for x in LIBRARIES))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        observer.observers.append(self.observe)
+        sys.addaudithook(self.note_writing)
+        values.mark_clocks(self.is_own_file)
+        with register_optimizer_step_pre_hook(self.before_step):
+            yield
+
+    def observe(self, event: str, **details: Any) -> None:
+        self.heartbeat.value += 1
+        getattr(self, "on_" + event.replace("-", "_").replace(" ", "_"))(**details)
+
+    def on_settings(self, settings: Any) -> None:
+        if self.orders.only_find_run_dir:
+            self.trace.run_dir = settings.run_dir
+            raise SystemExit(0)
+        if self.orders.micro_batch and settings.micro_batch and not settings.bitwise:
+            settings.micro_batch = min(settings.micro_batch, self.orders.micro_batch)
+        if not settings.run_dir.is_relative_to(self.folder):
+            settings.run_dir = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
+
+    def on_began(self, run: Any) -> None:
+        self.run = run
+        self.place = StepId(len(self.trace.runs), run.position.updates)
+        about = {"global batch": run.loader.total_batch_size, "resumed from": run.position.updates, "steps": None}
+        about |= {"processes": run.prepared.processes, "bitwise": run.prepared.settings.bitwise}
+        self.trace.runs.append(about | {"mixed precision": run.record.accelerator.native_amp})
+        stack = inspect.stack(0)
+        outermost = max(number for number, each in enumerate(stack) if each.filename == self.script)
+        self.frames = [each.frame for each in stack[: outermost + 1] if self.is_own_file(each.filename)]
+        if self.orders.without_noise:
+            silence(run.state.layers())
+        self.trace.at_start = self.variables()
+
+    def on_micro_batch(self, run: Any) -> None:
+        self.bodies += 1
+        samples = run.steps.micro_step.micro_batch.slice.unique
+        self.trace.largest_micro_batch = max(self.trace.largest_micro_batch, samples)
+        self.evaluated_in_step = False
+        self.generators = generator_states()
+
+    def on_backward(self, loss: Tensor) -> None:
+        self.latest_loss = loss.item()
+        if generator_states() != self.generators:
+            self.trace.signs.add("draws")
+        if any(isinstance(layer, _BatchNorm) and layer.training for layer in self.run.state.layers()):
+            self.trace.signs.add("batchnorm")
+
+    def before_step(self, optimizer: Any, *_: object) -> None:
+        run = self.run
+        if not (run and run.is_open and (run.steps.micro_step or optimizer in run.state.optimizers)):
+            return
+        names = {each: name for module in reversed(run.state.modules) for name, each in module.named_parameters()}
+        if self.orders.lockstep:
+            self.orders.lockstep.before_step(optimizer, names, self.place.step + 1, self.rank, tolerance(self.trace))
+            return
+        step: dict[str, Any] = {"the learning rate": lockstep.settings_of(optimizer)}
+        for number, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                step[f"the gradient of {names.get(parameter, f'parameter {number}')}"] = Sketch.of(parameter.grad)[1]
+        self.trace.steps.setdefault(self.place, []).append(step)
+
+    def on_update(self, run: Any) -> None:
+        self.place = self.place._replace(step=run.position.updates)
+        self.trace.epochs[self.place] = run.position.epochs
+        if self.place == self.orders.kill_at:
+            run.saves.requested = True
+
+    def on_saved(self, run: Any) -> None:
+        if self.place == self.orders.kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_batch_loop(self, run: Any) -> None:
+        self.trace.last_loop_length = self.bodies
+        self.bodies = 0
+        self.trace.after_last_batch = self.variables(only_numbers=True)
+
+    def on_evaluation(self) -> None:
+        self.evaluated_in_step = True
+
+    def on_gathered(self, value: Any) -> None:
+        frame: Any = inspect.currentframe()
+        while frame.f_back and not self.is_own_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        line = f"what is gathered in line {frame.f_lineno} of {Path(frame.f_code.co_filename).name}"
+        for path, rows in gathered_rows(value):
+            self.trace.gathered.setdefault((self.place, line + path), []).append(rows)
+
+    def on_logged(self, values: dict[str, Any], split: str) -> None:
+        in_step = bool(self.run and self.run.steps.micro_step) and not self.evaluated_in_step
+        for key, value in values.items():
+            for name, leaf in self.leaves(key if split == "scores" else f"{split}/{key}", value):
+                of_own_batch = isinstance(leaf, float) and (in_step or leaf == self.latest_loss)
+                self.trace.logged.setdefault((self.place, f"the logged {name}"), []).append(Logged(leaf, of_own_batch))
+
+    def on_finished(self, run: Any) -> None:
+        self.trace.runs[-1]["steps"] = run.position.updates
+
+    def leaves(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        def is_own_class(kind: type) -> bool:
+            file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+            return kind.__module__ == "__main__" or bool(file and self.is_own_file(file))
+
+        for path, leaf in values.named_leaves(str(name), value, is_own_class):
+            yield path, Sketch.of(leaf) if isinstance(leaf, Tensor) else leaf
+
+    def variables(self, only_numbers: bool = False) -> dict[str, Any]:
+        """A frame keeps its variables after its function has returned."""
+        found = {}
+        for frame in reversed(self.frames):
+            for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]:
+                is_ours = type(value).__module__.startswith("common.") and not hasattr(value, "state_dict")
+                is_number = isinstance(value, float) or isinstance(value, Tensor) and value.ndim == 0
+                if not (name.startswith("__") or is_ours or only_numbers and not is_number):
+                    found[name] = value
+        if not only_numbers:
+            found |= {WEIGHTS: self.run.state.scored}
+            found |= {f"the saved object {name}": each for name, each in self.run.state.others.items()}
+        return {path: leaf for name, value in found.items() for path, leaf in self.leaves(name, value)}
+
+    def note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event == "os.mkdir") and isinstance(arguments[0], str | os.PathLike):
+            self.trace.written.add(os.path.abspath(arguments[0]))
+
+    def finish(self) -> Trace:
+        if self.run:
+            self.trace.at_end = self.variables()
+            loader = self.run.loader
+            if gives_other_samples(loader):
+                self.trace.signs.add("own generator")
+            if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "common.")):
+                self.trace.signs.add("collate")
+        return self.trace
+
+
+def tolerance(trace: Trace) -> float:
+    if trace.runs[-1]["bitwise"]:
+        return 0
+    return lockstep.MIXED_PRECISION_TOLERANCE if trace.runs[-1]["mixed precision"] else lockstep.TOLERANCE
+
+
+def generator_states() -> tuple[Any, ...]:
+    of_numpy: Any = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), of_numpy[1].tobytes(), of_numpy[2], random.getstate()
+
+
+def gathered_rows(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """A tensor as a table of numbers, and a list of other things as checksums. A single number stays one."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(value.astype(np.float64))
+    if isinstance(value, Tensor):
+        if value.ndim == 0:
+            yield path, float(value.item())
+        elif value.numel():
+            table = value.detach().to_dense().reshape(len(value), -1)
+            yield path, table[:, :: 1 + table.shape[1] // (WIDEST_ROW + 1)].double().numpy().copy()
+    elif isinstance(value, int | float):
+        yield path, float(value)
+    elif hasattr(value, "items"):
+        for key, each in value.items():
+            yield from gathered_rows(each, f"{path}, under {key}")
+    elif isinstance(value, tuple) and any(isinstance(each, Tensor | np.ndarray | list | dict) for each in value):
+        for number, each in enumerate(value, 1):
+            yield from gathered_rows(each, f"{path}, part {number}")
+    elif isinstance(value, list | tuple):  # of samples or of columns, so only the sums of its parts are comparable
+        leaves = [leaf for _, leaf in values.named_leaves("", value, lambda _: False) if isinstance(leaf, Tensor)]
+        if leaves:
+            yield path, sum(each.double().abs().sum().item() for each in leaves)
+        else:
+            rows = [each if isinstance(each, int | float) else zlib.crc32(repr(each).encode()) % 97 for each in value]
+            yield path, np.array(rows, dtype=float).reshape(-1, 1)
+
+
+def silence(layers: list[nn.Module]) -> None:
+    for layer in layers:
+        for name, value in vars(layer).items():
+            if isinstance(value, float) and ("drop" in name or name == "p" and "Drop" in type(layer).__name__):
+                setattr(layer, name, 0.0)
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats:
+            layer.register_forward_pre_hook(lambda each, _: setattr(each, "training", False))
+    nn.functional.dropout = lambda input, *_, **__: input  # type: ignore[assignment]
+
+
+def gives_other_samples(loader: Any) -> bool:
+    """When it is asked again, with the same seeds."""
+    from common.accelerator.batches.probe import (
+        Digests,
+    )  # importing the core seeds a script, which must happen in its place
+
+    try:
+        return Digests(loader.fetcher)[0] != Digests(loader.fetcher)[0]
+    except Exception:  # it can be read only in a worker, or has other keys than numbers
+        return False
