@@ -17,6 +17,9 @@ set -u
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 
+# Or the launcher would allow a save only 30 of the 120 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
+
 # The launcher passes SIGTERM on to its workers, but would die of SIGUSR1.
 out_of_time=
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1
