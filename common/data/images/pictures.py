@@ -14,7 +14,6 @@ File = Path | str | bytes
 
 MOST_PIXELS = 250_000_000  # above the largest phone and medium-format sensors
 ORIENTATION = 0x0112
-Image.MAX_IMAGE_PIXELS = None  # `opened` applies our limit, with a message of ours
 OWN_DATASET = "Save each as an image of its own, or read them with a Dataset of yours: see scripts/template.py"
 
 
@@ -25,6 +24,8 @@ class NeedsRange(ValueError):
 @contextlib.contextmanager
 def opened(file: File) -> Iterator[Image.Image]:
     """Whatever is wrong with the file, now or while it is decoded, comes out as a ValueError."""
+    pillows_limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None  # ours applies here, and Pillow's to the rest of the user's process
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(source_of(file)) as image:
             if image.width * image.height > MOST_PIXELS:
@@ -38,6 +39,8 @@ def opened(file: File) -> Iterator[Image.Image]:
         raise
     except Exception as error:
         raise ValueError("the image is missing" if file is None else str(error)) from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
 
 
 def orientation(image: Image.Image) -> int:
