@@ -33,6 +33,9 @@ class Backbone(nn.Module):
             raise UserError(
                 f"timm's {name} gives no feature maps of {width}×{height} images: {str(error)[:300]}"
             ) from None
+        if "dynamic_img_size" in self.arguments:  # it is resampled in each step, which has no deterministic gradient
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad_(parameter.requires_grad and not name.endswith("pos_embed"))
         use_faster_linears(self.model)
         self.train()
 

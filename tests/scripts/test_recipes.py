@@ -43,7 +43,7 @@ def test_a_transformer_backbone_has_the_same_maps_and_gradients_through_onednn()
             mock.patch.object(matmul, "onednn", wraps=matmul.onednn) as product,
         ):
             last = backbone(images)[-1]
-            gradients = torch.autograd.grad(last.square().mean(), list(backbone.parameters()))
+            gradients = torch.autograd.grad(last.square().mean(), [x for x in backbone.parameters() if x.requires_grad])
         assert product.called == onednn
         return last, *gradients
 
