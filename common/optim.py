@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from common.errors import UserError
 from common.small_maps.matmul import matmul
 
 _Product = Callable[[Tensor, Tensor], Tensor]
@@ -28,6 +30,9 @@ def build_optimizer(
         biases_and_scales = [each for each in parameters if each.ndim <= 1]
         groups.append({"params": weights, "weight_decay": args.weight_decay} | rate)
         groups.append({"params": biases_and_scales, "weight_decay": 0.0} | rate)
+    has_kernels = any(parameter.ndim == 4 for parameter in model.parameters())
+    if args.optimizer.startswith("muon") and not (has_kernels or hasattr(args, "reader_settings")):
+        raise UserError(f"--optimizer {args.optimizer} trains convolution kernels, and this model has none. Use adamw.")
     return _named_optimizer(groups, args)
 
 
@@ -90,22 +95,21 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for kernel in group["params"]:
-                if kernel.ndim != 4 or kernel.grad is None:
-                    continue
-                state = self.state[kernel]
-                if not state:
-                    # AdamW expects a step count in every state that it loads.
-                    state.update(momentum=torch.zeros_like(kernel), step=torch.zeros(()))
-                state["momentum"].lerp_(kernel.grad, 0.15)
-                direction = orthogonalise(kernel.grad.lerp(state["momentum"], 0.85).flatten(1))
-                # Sized like a typical AdamW update, so that one learning rate serves both.
-                size = 0.2 * max(direction.shape) ** 0.5
-                kernel.mul_(1 - group["lr"] * group["weight_decay"])
-                kernel.sub_(direction.reshape(kernel.shape), alpha=group["lr"] * size)
-                kernel.grad = None  # hides the kernel from AdamW
+        for kernel, _ in _kernels(self):
+            state = self.state[kernel]
+            if not state:
+                # AdamW expects a step count in every state that it loads.
+                state.update(momentum=torch.zeros_like(kernel), step=torch.zeros(()))
+            state["momentum"].lerp_(kernel.grad, 0.15)
+        _step_kernels(self, self._step_kernel)
         super().step()
+
+    def _step_kernel(self, kernel: Any, group: dict[str, Any]) -> None:
+        direction = orthogonalise(kernel.grad.lerp(self.state[kernel]["momentum"], 0.85).flatten(1))
+        # Sized like a typical AdamW update, so that one learning rate serves both.
+        size = 0.2 * max(direction.shape) ** 0.5
+        kernel.mul_(1 - group["lr"] * group["weight_decay"])
+        kernel.sub_(direction.reshape(kernel.shape), alpha=group["lr"] * size)
 
 
 class _RenormalisingMuon(torch.optim.SGD):
@@ -116,18 +120,39 @@ class _RenormalisingMuon(torch.optim.SGD):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for kernel in group["params"]:
-                if kernel.ndim != 4 or kernel.grad is None:
-                    continue
-                momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
-                momentum.lerp_(kernel.grad, 1 - self.KERNEL_MOMENTUM)
-                ahead = kernel.grad.lerp(momentum, self.KERNEL_MOMENTUM).permute(0, 2, 3, 1)  # as it lies in memory
-                direction = orthogonalise(ahead.flatten(1), 3, matmul).reshape(ahead.shape).permute(0, 3, 1, 2)
-                kernel.mul_(len(kernel) ** 0.5 / kernel.norm())
-                kernel.sub_(direction, alpha=group["lr"] * self.KERNEL_RATE)
-                kernel.grad = None  # hides the kernel from SGD
+        for kernel, _ in _kernels(self):
+            momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
+            momentum.lerp_(kernel.grad, 1 - self.KERNEL_MOMENTUM)
+        _step_kernels(self, self._step_kernel)
         super().step()
+
+    def _step_kernel(self, kernel: Any, group: dict[str, Any]) -> None:
+        ahead = kernel.grad.lerp(self.state[kernel]["momentum"], self.KERNEL_MOMENTUM)
+        ahead = ahead.permute(0, 2, 3, 1)  # as it lies in memory
+        direction = orthogonalise(ahead.flatten(1), 3, matmul).reshape(ahead.shape).permute(0, 3, 1, 2)
+        kernel.mul_(len(kernel) ** 0.5 / kernel.norm())
+        kernel.sub_(direction, alpha=group["lr"] * self.KERNEL_RATE)
+
+
+def _kernels(optimizer: torch.optim.Optimizer) -> list[tuple[Any, dict[str, Any]]]:
+    pairs = ((parameter, group) for group in optimizer.param_groups for parameter in group["params"])
+    return [(kernel, group) for kernel, group in pairs if kernel.ndim == 4 and kernel.grad is not None]
+
+
+def _step_kernels(optimizer: torch.optim.Optimizer, step: Callable[[Any, dict[str, Any]], None]) -> None:
+    """One process steps each kernel for all: products round otherwise on unlike machines, and the work is shared."""
+    processes = dist.get_world_size() if dist.is_initialized() else 1
+    kernels = sorted(_kernels(optimizer), key=lambda pair: -pair[0].numel())
+    for number, (kernel, group) in enumerate(kernels):
+        if processes == 1 or number % processes == dist.get_rank():
+            step(kernel, group)
+        kernel.grad = None  # hides the kernel from the optimizer of the rest
+    for owner in range(min(processes, len(kernels)) * (processes > 1)):
+        owned = [kernel.permute(0, 2, 3, 1) for kernel, _ in kernels[owner::processes]]
+        flat = torch.cat([each.flatten() for each in owned])
+        dist.broadcast(flat, owner)
+        for kernel, values in zip(owned, flat.split([each.numel() for each in owned])):
+            kernel.copy_(values.view(kernel.shape))
 
 
 def orthogonalise(matrix: Tensor, steps: int = 4, product: _Product = torch.matmul) -> Tensor:
