@@ -1,5 +1,6 @@
 """Exact metrics: sums over every sample, divided once at the end."""
 
+import copy
 import itertools
 import json
 import math
@@ -39,7 +40,19 @@ class Metrics:
         for name, amount in amounts.items():
             if isinstance(amount, Tensor):
                 amount = amount.detach().to("cpu", torch.float64 if amount.is_floating_point() else torch.int64)
-            self.sums[name] = self.sums[name] + amount if name in self.sums else amount
+            if name not in self.sums:
+                self.sums[name] = copy.copy(amount)
+            elif isinstance(amount, Counter):
+                self.sums[name].update(amount)  # `+` would copy all that came before
+            else:
+                self.sums[name] = self.sums[name] + amount
+
+    def state_dict(self) -> dict[str, Any]:
+        """So that a resume restores the sums of a training epoch."""
+        return {"sums": self.sums, "examples": self.examples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def _remember(self, *columns: Tensor) -> None:
         if room := self.most_examples - len(self.examples):
@@ -96,24 +109,36 @@ class ClassificationMetrics(Metrics):
     most_examples = 12
 
     def add(self, logits: Tensor, labels: Tensor, images: Tensor, losses: Tensor | None = None) -> None:
-        """`images` are for the report. `losses` has one value per sample, and is cross-entropy by default."""
+        self.add_measured(*self.measure(logits, labels, images, losses))
+
+    def measure(
+        self, logits: Tensor, labels: Tensor, images: Tensor, losses: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Four numbers for each sample, which are far cheaper to gather than images and logits.
+
+        `images` are for the report. `losses` has one value per sample, and is cross-entropy by default.
+        """
         if losses is None:
-            losses = F.cross_entropy(logits.double(), labels, reduction="sum")
+            losses = F.cross_entropy(logits.double(), labels, reduction="none")
         predicted = logits.argmax(1)
-        top5 = logits.topk(min(5, logits.shape[1])).indices
+        in_top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
+        # A few candidates for the report from each class, of the right and of the wrong ones.
+        if len(self.examples) < 20 * self.most_examples:
+            kept = Counter((label, label == guess) for _, label, guess in self.examples)
+            wanted = math.ceil(self.most_examples / logits.shape[1])
+            for index, (label, guess) in enumerate(zip(labels.tolist(), predicted.tolist())):
+                if kept[label, label == guess] < wanted:
+                    kept[label, label == guess] += 1
+                    self.examples.append((_as_picture(images[index]), label, guess))
+        return losses, labels, predicted, in_top5
+
+    def add_measured(self, losses: Tensor, labels: Tensor, predicted: Tensor, in_top5: Tensor) -> None:
         self.add_sums(
             samples=len(labels),
             loss=losses.double().sum().item(),
-            top5=(top5 == labels[:, None]).sum().item(),
+            top5=in_top5.sum().item(),
             pairs=Counter(zip(labels.tolist(), predicted.tolist())),  # a confusion matrix without its zeros
         )
-        # A few candidates for the report from each class, of the right and of the wrong ones.
-        kept = Counter((label, label == guess) for _, label, guess in self.examples)
-        wanted = math.ceil(self.most_examples / logits.shape[1])
-        for index, (label, guess) in enumerate(zip(labels.tolist(), predicted.tolist())):
-            if kept[label, label == guess] < wanted and len(self.examples) < 20 * self.most_examples:
-                kept[label, label == guess] += 1
-                self.examples.append((_as_picture(images[index]), label, guess))
 
     def _choose_examples(self, examples: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         """Half of them mistakes, if there are that many: those from the worst classes, the rest from the best."""
@@ -231,6 +256,12 @@ class RegressionMetrics(Metrics):
 
     def add(self, predictions: Tensor, targets: Tensor, losses: Tensor | None = None) -> None:
         """`losses` has one value per sample, and is the squared error by default."""
+        if predictions.numel() != targets.numel() or targets.numel() != len(targets):
+            raise UserError(
+                f"expected one prediction for each target, not {tuple(predictions.shape)} for {tuple(targets.shape)}."
+            )
+        predictions = predictions.flatten()
+        targets = targets.flatten()
         errors = predictions.double() - targets
         values = targets.double()
         self.add_sums(loss=(errors.square() if losses is None else losses.double()).sum().item())
