@@ -2,7 +2,6 @@
 
 import argparse
 import codecs
-import hashlib
 import json
 import math
 import re
@@ -16,12 +15,8 @@ from common.errors import warn
 
 Recipes = dict[str, dict[str, Any]]
 
-# Options that leave the updates as they are, so a run may continue under other values.
-BOOKKEEPING = {
-    *("output_dir", "given", "_parsing", "_origin", "log_with", "log_every", "timeout"),
-    *("checkpoint_period", "checkpoint_every_steps", "checkpoint_minutes", "keep_checkpoints"),
-}
-LENGTH = {"epochs", "max_steps"}
+# The data and the global batch are compared by what they come to. The rest of these leave the steps as they are.
+MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by"}
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -80,18 +75,25 @@ class Parser(argparse.ArgumentParser):
         self._file = str(Path(script).absolute())
         self._default_recipe = "reference" if "reference" in self.recipes else next(iter(self.recipes))
         self._topics: dict[str, Any] = {}
-        self._added: dict[argparse.Action, bool] = {}  # flags that some runs lack, and whether each shapes the run
+        self._bookkeeping: list[argparse.Action] = []  # the flags that do not shape the run
 
         add = partial(self.flag, topic="the run")
         add("--recipe", self._default_recipe, "a named set of defaults, listed below", choices=list(self.recipes))
-        add("--output-dir", None, "where the run lives; by default a folder under runs/", metavar="DIR")
+        add(
+            "--output-dir",
+            None,
+            "where the run lives; by default a folder under runs/",
+            metavar="DIR",
+            shapes_run=False,
+        )
+        add("--overwrite", False, "replace a different run in that folder", action="store_true", shapes_run=False)
         add("--epochs", 5, "passes over the training split", "--total-epochs", type=COUNT)
         add("--max-steps", None, "end the run after this many updates", type=COUNT)
         add("--batch-size", None, "the micro-batch: most samples per process in one forward pass", type=COUNT)
         add("--global-batch-size", None, "samples per update, on any number of processes", type=COUNT)
         add("--seed", 0, "fixes the first weights, the order and the augmentation", type=number(int, 0, 2**32 - 1))
-        add("--bitwise", False, "the same bytes on any number of processes", action="store_true", keeps_folders=True)
-        add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT, keeps_folders=True)
+        add("--bitwise", False, "the same bytes on any number of processes", action="store_true")
+        add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT)
 
         add = partial(self.flag, topic="data")
         add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
@@ -110,13 +112,14 @@ class Parser(argparse.ArgumentParser):
         add("--weight-decay", 0.0, "on weights, not on biases or norms", type=AMOUNT)
 
         add = partial(self.flag, topic="saving and logging")
+        add("--score-period", 1, "score every N epochs, and after the last", type=COUNT)
+        add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion)
+        add = partial(add, shapes_run=False)
         add("--checkpoint-period", 1, "save every N epochs", type=COUNT)
         add("--checkpoint-every-steps", None, "also save every N steps", type=COUNT)
         add("--checkpoint-minutes", 5.0, "also save when the last save is this old", type=AMOUNT)
         add("--keep-checkpoints", 3, "how many to keep", type=COUNT)
-        add("--score-period", 1, "score every N epochs, and after the last", type=COUNT, keeps_folders=True)
-        add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion, keeps_folders=True)
-        add("--allow-changed-model", False, "resume although layers differ", action="store_true", shapes_run=False)
+        add("--allow-changed-model", False, "go on with a run although the code differs", action="store_true")
         add("--log-every", 20, "steps per line of metrics.jsonl", type=COUNT)
         add("--log-with", None, "also report to an Accelerate tracker, such as tensorboard", metavar="NAME")
         add("--timeout", 600, "seconds to wait for a silent process", type=COUNT)
@@ -128,31 +131,26 @@ class Parser(argparse.ArgumentParser):
         help: str,
         *aliases: str,
         topic: str = "this script",
-        later: bool = False,
         shapes_run: bool = True,
-        keeps_folders: bool = False,
         **details: Any,
     ) -> None:
-        """With `keeps_folders`, released as `later`, the flag leaves the default folders of earlier runs as they are
-        while it is at its default. One that does not shape the run may differ when the run is continued."""
+        """One that does not shape the run may differ when the run is continued."""
         if "type" in details:
             details.setdefault("metavar", {"int": "N", "Path": "PATH"}.get(details["type"].__name__, "X"))
         if topic not in self._topics:
             self._topics[topic] = self.add_argument_group(topic)
         action = self._topics[topic].add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
         self.fallbacks[action.dest] = default
-        if keeps_folders or later or not shapes_run:
-            self._added[action] = shapes_run
-        if help != argparse.SUPPRESS and (shown := self.recipes[self._default_recipe].get(action.dest, default)):
+        if not shapes_run:
+            self._bookkeeping.append(action)
+        if shown := self.recipes[self._default_recipe].get(action.dest, default):
             action.help = f"{help} ({self._default_recipe}: {shown})"
 
     def clipping_flag(self) -> None:
-        self.flag(
-            "--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation", keeps_folders=True
-        )
+        self.flag("--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation")
 
     def min_steps_flag(self) -> None:
-        add = partial(self.flag, topic="optimisation", keeps_folders=True)
+        add = partial(self.flag, topic="optimisation")
         add("--min-steps", 1, "without --epochs, a small data set is repeated to make N steps", type=COUNT)
 
     def image_flags(self) -> None:
@@ -173,14 +171,14 @@ class Parser(argparse.ArgumentParser):
         add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
 
     def classifier_flags(self) -> None:
-        add = partial(self.flag, topic="data", keeps_folders=True)
+        add = partial(self.flag, topic="data")
         add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
         add("--resize", "crop", "cut out the centre, or stretch the whole image", choices=["crop", "stretch"])
         add = partial(add, topic="optimisation")
         add("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=FRACTION)
 
     def mask_flags(self) -> None:
-        add = partial(self.flag, topic="data", keeps_folders=True)
+        add = partial(self.flag, topic="data")
         add("--images", None, "paths under --data, such as 'photos/{split}/{id}.jpg'", metavar="PATTERN")
         add("--masks", None, "likewise, such as 'gt/{split}/*/{id}_labels.png'", metavar="PATTERN")
         add("--mask-threshold", None, "values from N up are the foreground", type=COUNT)
@@ -199,9 +197,8 @@ class Parser(argparse.ArgumentParser):
             nargs="+",
             action="extend",
             metavar="VALUE",
-            keeps_folders=True,
         )
-        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction, keeps_folders=True)
+        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction)
         self._reader_flags()
 
     def _reader_flags(self) -> None:
@@ -212,7 +209,6 @@ class Parser(argparse.ArgumentParser):
             "of text files, if not UTF or Windows-1252",
             type=encoding,
             metavar="NAME",
-            keeps_folders=True,
         )
         add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
 
@@ -235,28 +231,28 @@ class Parser(argparse.ArgumentParser):
         typed = [self._option_string_actions.get(word.split("=")[0]) for word in words]
         named = {a.dest for a in self._actions if a in typed or a.default is argparse.SUPPRESS or not a.option_strings}
         given = {name: value for name, value in parsed.items() if name in named}
-        recipe = dict(self.recipes[given.get("recipe", self._default_recipe)])
-        if unknown := sorted(recipe.keys() - self.fallbacks.keys() - {action.dest for action in self._actions}):
-            warn(f"the recipe sets {', '.join(unknown)}, but no flag has that name. Is it misspelt?")
-        if "batch_size" in given and not (recipe | given).get("bitwise"):
-            recipe.pop("global_batch_size", None)
-        elif "global_batch_size" in given and "global_batch_size" not in recipe:
-            recipe.pop("batch_size", None)
-        args = argparse.Namespace(**self.fallbacks | parsed | recipe | given, given=sorted(given))
+        known = self.fallbacks.keys() | {action.dest for action in self._actions}
+        name = given.get("recipe", self._default_recipe)
+        if unknown := sorted(self.recipes[name].keys() - known):
+            self.error(f"the recipe {name} sets {', '.join(unknown)}, but no flag has that name. Is it misspelt?")
+        by_recipe = {
+            each: self.fallbacks | parsed | row | {"recipe": each} | given for each, row in self.recipes.items()
+        }
+        args = argparse.Namespace(**by_recipe[name], given=sorted(given))
+        if name == "reference" and "batch_size" in given and "global_batch_size" not in given and not args.bitwise:
+            args.global_batch_size = None  # a batch for each process, as in the programs that this recipe replaces
+        elif (
+            "global_batch_size" in given and "batch_size" not in given and "global_batch_size" not in self.recipes[name]
+        ):
+            args.batch_size = None
 
         # One that a script has replaced has lost its option strings.
-        added = {action.dest: shapes for action, shapes in self._added.items() if action.option_strings}
-        args._parsing = {
-            "file": self._file,
-            "argv": list(argv),
-            "added": {name: self.fallbacks[name] for name, shapes_run in added.items() if shapes_run},
-            "bookkeeping": [name for name, shapes_run in added.items() if not shapes_run],
-        }
-        if _own_flag(args, "bitwise") and not (args.batch_size and args.global_batch_size):
+        bookkeeping = [action.dest for action in self._bookkeeping if action.option_strings]
+        args._parsing = {"file": self._file, "argv": list(argv), "bookkeeping": bookkeeping, "by_recipe": by_recipe}
+        if args.bitwise and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
-        if (best_by := _own_flag(args, "best_by")) and self._scores and best_by[4:] not in self._scores:
-            self.error(f"--best-by {best_by}: the scores are {', '.join(self._scores)}")
-        args.output_dir = str(Path(args.output_dir).expanduser()) if args.output_dir else default_output_dir(args)
+        if args.best_by and self._scores and args.best_by[4:] not in self._scores:
+            self.error(f"--best-by {args.best_by}: the scores are {', '.join(self._scores)}")
         return args
 
 
@@ -270,46 +266,6 @@ def warn_of_idle(args: argparse.Namespace, **needs: str | None) -> None:
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:
     """The options that shape the run, as they come back from JSON."""
-    skipped = BOOKKEEPING.union(_parsing(args)["bookkeeping"])
-    return json.loads(json.dumps({k: v for k, v in vars(args).items() if k not in skipped}, default=str))
-
-
-def default_output_dir(args: argparse.Namespace) -> str:
-    # A longer run continues a shorter one, unless a schedule makes their early steps differ.
-    length = LENGTH if args.schedule == "constant" and not args.warmup else {"max_steps"}
-    unused = {name for name, default in _added(args).items() if getattr(args, name) == default}
-    identity = {name: value for name, value in experiment(args).items() if name not in length | unused}
-    if args.data and Path(args.data).exists():
-        identity["data"] = str(Path(args.data).resolve())
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return f"runs/{args.script}-{args.recipe}-{digest[:8]}"
-
-
-def _parsing(args: argparse.Namespace) -> dict[str, Any]:
-    return getattr(args, "_parsing", {"file": "", "argv": [], "added": {}, "bookkeeping": []})
-
-
-def _added(args: argparse.Namespace) -> dict[str, Any]:
-    """The defaults of the flags that shape a run, and that some runs lack."""
-    return _parsing(args)["added"]
-
-
-def _own_flag(args: argparse.Namespace, name: str, otherwise: Any = None) -> Any:
-    """The value of a flag that an older script may lack, or may have replaced with one of its own."""
-    return getattr(args, name) if name in _added(args) or name in _parsing(args)["bookkeeping"] else otherwise
-
-
-def _shared_by_machines(args: argparse.Namespace) -> dict[str, Any]:
-    """By flag. Paths may differ: the data is compared by content once it is loaded."""
-    local = ("data", "output_dir", "given", "_parsing", "_origin")
-    shared = {name: value for name, value in vars(args).items() if name not in local and not isinstance(value, Path)}
-    return {f"--{name.replace('_', '-')}": value for name, value in shared.items()}
-
-
-def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
-    """Compares the options that both sides know, so that a flag added later contradicts no earlier run."""
-    return [
-        f"{'script' if name == 'script' else '--' + name.replace('_', '-')} is {value}, but {theirs[name]} {where}"
-        for name, value in ours.items()
-        if name in theirs and value != theirs[name]
-    ]
+    skipped = {"given", *args._parsing["bookkeeping"]}
+    shaping = {name: value for name, value in vars(args).items() if name not in skipped and name[0] != "_"}
+    return json.loads(json.dumps(shaping, default=str))

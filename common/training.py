@@ -3,22 +3,24 @@
 It uses only what any script can: the accelerator's public arguments and methods.
 """
 
+import json
 import math
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
-from common import Accelerator, options
-from common.accelerator import formats, tune_gpus
+from common import Accelerator, options, pretrained
+from common.accelerator import formats, join_processes, on_main, stored_runs, tune_gpus
 from common.data import Data, Split
-from common.errors import UserError, refuse_if_any
-from common.options import _own_flag
+from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
@@ -29,17 +31,22 @@ def accelerator_arguments(
     args: Namespace, all_parameters_used: bool = False, best: str | None = None
 ) -> dict[str, Any]:
     """`best` is the score that picks the best weights unless --best-by names another, as in "max:accuracy"."""
-    bitwise = bool(_own_flag(args, "bitwise"))
+    group = InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))
+    join_processes(group)
     if torch.cuda.is_available():
-        tune_gpus(bitwise)
+        tune_gpus(args.bitwise)
+    vars(args).update(on_main(lambda: _stored_options(args)))
+    if not args.global_batch_size and args.batch_size:
+        args.global_batch_size = args.batch_size * PartialState().num_processes
     return {
         "run_dir": args.output_dir,
-        "config": options._shared_by_machines(args),
-        "allow_changed_model": bool(_own_flag(args, "allow_changed_model")),
-        "best": _own_flag(args, "best_by") or best,
+        "config": options.experiment(args) | _local_paths(args),
+        "allow_changed_model": args.allow_changed_model,
+        "overwrite": args.overwrite,
+        "best": args.best_by or best,
         "micro_batch": args.batch_size,
-        "bitwise": bitwise,
-        "bitwise_threads": _own_flag(args, "bitwise_threads", 1),
+        "bitwise": args.bitwise,
+        "bitwise_threads": args.bitwise_threads,
         "allow_unused_parameters": not all_parameters_used,
         "save_every": args.checkpoint_every_steps,
         "save_every_epochs": args.checkpoint_period,
@@ -47,7 +54,7 @@ def accelerator_arguments(
         "keep_checkpoints": args.keep_checkpoints,
         "log_every": args.log_every,
         "log_with": args.log_with,
-        "kwargs_handlers": [InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))],
+        "kwargs_handlers": [group],
     }
 
 
@@ -69,8 +76,9 @@ def loaders(
         return arrange
 
     for split in data.train, *data.evaluation:
-        split.workers = _own_flag(args, "workers", 0)
-    global_batch = _global_batch_size(args, formats.peek(accelerator.run_dir), accelerator.num_processes)
+        split.workers = args.workers
+    if not (global_batch := args.global_batch_size):
+        raise UserError("give --global-batch-size or --batch-size, or set one of them in the script's recipe.")
     shuffled = ShuffledKeys(len(data.train), global_batch, args.seed)
     train_loader = data.train.loader(shuffled, accelerator.device, collate(training=True))
     return train_loader, {
@@ -94,6 +102,11 @@ def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple
 
     Unless they are given, --epochs and --score-period are multiplied until a small data set makes `min_steps`.
     """
+    batch_size = getattr(loader.batch_sampler, "batch_size", args.global_batch_size)
+    if "global_batch_size" in args.given and batch_size != args.global_batch_size:
+        raise UserError(
+            f"--global-batch-size is {args.global_batch_size}, but the loader's batch size is {batch_size}."
+        )
     if "epochs" not in args.given:
         factor = math.ceil(min_steps / (args.epochs * len(loader)))
         args.epochs *= factor
@@ -110,18 +123,27 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
     """Tells the run its flags, which a resume must repeat, and what predict.py needs to know of the data."""
     if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
         raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
-    parsing = options._parsing(args)
-    accelerator.describe(
-        flags=options.experiment(args),
-        may_change=_free_flags(args, formats.peek(accelerator.run_dir)),
-        command=[parsing["file"] or f"{args.script}.py", *parsing["argv"]],
-        facts={"schedule_steps": schedule_steps},
-    )
+    may_change = set(options.MAY_CHANGE)
+    if not args.output_dir:  # a default folder is a finished result's, which other values of these would not give
+        may_change -= {"batch_size"} if args.schedule == "constant" and not args.warmup else {"batch_size", "epochs"}
+    facts = {
+        "schedule_steps": schedule_steps,
+        "given": args.given,
+        "best_is_optional": True,  # the data may have no validation split
+        "label": args.recipe,
+        "description": f"recipe {args.recipe}",
+        "train_legend": "train (smoothed labels)" if getattr(args, "label_smoothing", 0) else "train",
+    }
+    command = [args._parsing["file"], *args._parsing["argv"]]
+    accelerator.describe(flags=options.experiment(args), may_change=may_change, command=command, facts=facts)
     if data:
+        if args.best_by and data.evaluation[0].name != "validation":
+            warn("--best-by has no effect without a validation split, which --val-fraction holds out.")
         facts = {"data": data.source, "data_digest": data.digest}
-        files = {"held_out.json": data.held_out_names(), "data.json": data.summary}
-        card = {"task": data.task, "spec": data.spec}
-        accelerator.describe(facts=facts | {"reading": data.reader_version}, files=files | {"model.json": card})
+        facts["title"] = f"{args.script} ({args.recipe} recipe) on {data.source[-70:]}"
+        card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape}
+        files = {"held_out.json": data.held_out_names(), "data.json": data.summary, "model.json": card}
+        accelerator.describe(facts=facts, files=files)
 
 
 class Scoring:
@@ -144,30 +166,52 @@ def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: 
     return max(micro_batch or min(global_batch, _EVALUATION_BATCH), split.cheap_batch)
 
 
-def _global_batch_size(args: Namespace, earlier: dict[str, Any] | None, processes: int) -> int:
-    """A run keeps its global batch on any number of processes."""
-    asked = args.global_batch_size or (args.batch_size or 0) * processes
-    if not asked:
-        raise UserError("give --global-batch-size or --batch-size, or set one of them in the script's recipe.")
-    if not (earlier and earlier["options"].get("script") == args.script):
-        return asked
-    kept = earlier["global_batch_size"]
-    same_flag = args.batch_size == earlier.get("flags", earlier["options"]).get("batch_size")
-    if asked != kept and (args.global_batch_size or not same_flag):
-        flag = "--global-batch-size" if args.global_batch_size else f"--batch-size × {processes} processes"
-        heading = f"{args.output_dir} holds a different run. Repeat its command, or choose another --output-dir:"
-        refuse_if_any([f"{flag} is {asked}, but the global batch is {kept} in that run"], heading)
-    return kept
+def _local_paths(args: Namespace) -> dict[str, Path]:
+    """These may differ between machines. The data is compared by its content, once it is loaded."""
+    return {
+        name: Path(value) for name, value in vars(args).items() if value and (name == "data" or isinstance(value, Path))
+    }
 
 
-def _free_flags(args: Namespace, earlier: dict[str, Any] | None) -> set[str]:
-    """Those that a resume may change. The data and the global batch are compared by what they come to."""
-    added = options._added(args)
-    free = {"data", "global_batch_size", *options.LENGTH, *({"score_period", "best_by"} & added.keys())}
-    if not _own_flag(args, "bitwise"):
-        free.add("batch_size")
-    if earlier:  # a flag that only one side has contradicts nothing, unless it is new and has been set
-        ours = options.experiment(args)
-        one_sided = ours.keys() ^ earlier.get("flags", earlier["options"]).keys()
-        free |= {name for name in one_sided if ours.get(name) == added.get(name, ours.get(name))} - {"script"}
-    return free
+def _stored_options(args: Namespace) -> dict[str, Any]:
+    """What the command takes from a run that it continues, and must know before the data is loaded."""
+    named = Path(args.output_dir).expanduser() if args.output_dir else None
+    for folder, stored in stored_runs(Path(args._parsing["file"]), named=named):
+        theirs = stored["options"]
+        ours = dict(vars(args))
+        if "reader_settings" in theirs:  # it began under other defaults, and keeps them
+            recipe = args.recipe if "recipe" in args.given else formats.FORMER_RECIPE
+            kept = formats.former_defaults(theirs) | {
+                name: theirs[name] for name in ("batch_size", "global_batch_size")
+            }
+            ours |= args._parsing["by_recipe"].get(recipe, {}) | {"reader_settings": theirs["reader_settings"]}
+            ours |= {name: value for name, value in kept.items() if name in ours and name not in args.given}
+        if theirs.get("script") != args.script or not (named or _is_same_command(args, ours, stored)):
+            continue
+        if "reader_settings" in theirs or _lacks_pretrained_file(args):
+            ours["output_dir"] = str(folder)
+        is_continued = ours["output_dir"] or "world_size" not in stored
+        if is_continued and not ours["global_batch_size"] and ours["batch_size"] == theirs["batch_size"]:
+            ours["global_batch_size"] = stored["global_batch_size"]  # on any number of processes
+        return ours | {"_stored": folder}
+    return {}
+
+
+def _is_same_command(args: Namespace, ours: dict[str, Any], stored: dict[str, Any]) -> bool:
+    theirs = stored["options"]
+    names = options.experiment(args).keys() & theirs.keys() - {"data", "max_steps", "score_period", "best_by"}
+    if ours["schedule"] == "constant" and not ours["warmup"]:
+        names.discard("epochs")
+    if stored["given"] is None:
+        names -= formats.derived_options(theirs) - set(args.given)
+        defaults = args._parsing["by_recipe"].get(theirs["recipe"], {})
+        if any(theirs[name] not in (None, defaults.get(name)) for name in ("batch_size", "global_batch_size")):
+            return False
+    else:
+        names &= {*args.given, *stored["given"]}
+    same_data = Path(theirs["data"]).resolve() == Path(args.data).resolve()
+    return same_data and all(json.dumps(ours[name], default=str) == json.dumps(theirs[name]) for name in names)
+
+
+def _lacks_pretrained_file(args: Namespace) -> bool:
+    return "pretrained" in args.given and pretrained.is_missing_file(args.pretrained)

@@ -22,7 +22,7 @@ RECIPES: options.Recipes = {
         CIFAR, val_fraction=0.2,
         model="resnet50",
         optimizer="adam", lr=1e-3,
-        batch_size=100, epochs=5,
+        global_batch_size=200, batch_size=100, epochs=5,
     ),
     "fast": dict(
         TUNED,
@@ -75,7 +75,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add = partial(parser.flag, topic="model")
     add("--model", "resnet50", f"{', '.join(MODELS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
-    add = partial(parser.flag, topic="augmentation", keeps_folders=True, action=BooleanOptionalAction)
+    add = partial(parser.flag, topic="augmentation", action=BooleanOptionalAction)
     add("--flip-in-turn", False, "mirror each image in every other epoch")
     add("--start-small", False, "shrink the images during the first half of the steps")
     return parser.resolve(argv)
@@ -186,8 +186,8 @@ def evaluate(
     with as_saved([model]):  # in evaluation mode and float32, without gradients
         for images, labels, _ in loader:
             logits = model(preprocess(images, args))
-            logits, labels, images = accelerator.gather_for_metrics((logits, labels, images))
-            metrics.add(logits, labels, images, losses=criterion(logits.double(), labels))
+            per_sample = metrics.measure(logits, labels, images, losses=criterion(logits.double(), labels))
+            metrics.add_measured(*accelerator.gather_for_metrics(per_sample))
     return metrics.result()
 
 

@@ -18,7 +18,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("run_dir", type=Path, help="a training run's output folder")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE.onnx")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
-    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the layers were edited")
+    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is no earlier export")
     args = parser.parse_args(argv)
     if args.output.suffix.lower() != ".onnx":
         parser.error("--output must end in .onnx")
@@ -39,9 +40,7 @@ from torch import Tensor, nn
 from common.augment import preprocess
 from common.errors import UserError
 from common.small_maps import MatmulConv2d
-from common.tools import write_whole
-
-predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
+from common.tools import TrainedModel, refuse_foreign, write_output
 
 NEEDED = ("onnx", "onnxscript", "onnxruntime")
 TOLERANCE = 1e-3  # of the outputs' size
@@ -118,7 +117,8 @@ def main(args: Namespace) -> None:
         raise UserError(f"exporting needs more packages. Run: pip install {' '.join(NEEDED)}")
     import onnxruntime
 
-    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model, torch.device("cpu"))
+    refuse_foreign([args.output], args.overwrite)
+    model = TrainedModel(args.run_dir, Path(__file__).parent, args.best, args.allow_changed_model, torch.device("cpu"))
     print(model.which_weights)
     module = Standalone(model.network, model.args, model.spec).eval()
     checks = [(inputs, module(inputs)) for inputs in (examples(model.spec, 1), examples(model.spec, 5))]
@@ -130,11 +130,7 @@ def main(args: Namespace) -> None:
     size = model.spec["target"]["std"] if model.task == "regression" else outputs.abs().max().item()
     if not gap <= TOLERANCE * size + 1e-6 * outputs.abs().max():
         raise UserError(f"ONNX Runtime's outputs differ from PyTorch's by {gap:.3g}, so nothing was written.")
-    try:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write {args.output}: {error.strerror}.") from None
-    write_whole(args.output, content)
+    write_output(args.output, content)
     print(
         f"Wrote {args.output}. ONNX Runtime agrees with PyTorch to {gap:.1e}.\ninput: {describe(model.spec)['input']}"
     )

@@ -5,7 +5,7 @@ accelerate launch scripts/fashion_mnist.py --recipe fast --data ./data
 """
 
 import sys
-from argparse import SUPPRESS, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +33,6 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.clipping_flag()
     parser.image_flags()
     parser.classifier_flags()
-    parser.flag("--crop", 1.0, SUPPRESS, type=float)
     args = parser.resolve(argv)
     if args.crop != 1:
         parser.error("--crop changes the input's size, which an MLP cannot take; try --shift or --zoom")
@@ -116,8 +115,9 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spe
     model = accelerator.unwrap_model(model, keep_torch_compile=False)
     with as_saved([model]):  # in evaluation mode and float32, without gradients
         for images, labels in loader:
-            logits, labels, images = accelerator.gather_for_metrics((model(images), labels, images))
-            metrics.add(logits, labels, images, losses=criterion(logits.double(), labels))
+            logits = model(images)
+            per_sample = metrics.measure(logits, labels, images, losses=criterion(logits.double(), labels))
+            metrics.add_measured(*accelerator.gather_for_metrics(per_sample))
     return metrics.result()
 
 

@@ -17,7 +17,7 @@ RECIPES: options.Recipes = {
     "reference": dict(
         model="mlp",
         optimizer="sgd", lr=1e-3,
-        batch_size=8, epochs=5,
+        global_batch_size=16, batch_size=8, epochs=5,
     ),
     "small-table": dict(
         model="linear",

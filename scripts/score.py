@@ -23,7 +23,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("--output", type=Path, required=True, help="a folder for scores.json, samples.csv, report.png")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
     parser.add_argument("--split", choices=["test", "validation", "train"], help="by default the first that is there")
-    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the layers were edited")
+    parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that are no earlier scores")
     reading = parser.add_argument_group("as in training, and by default the run's", argument_default=argparse.SUPPRESS)
     for name in "--images", "--masks", "--image-column", "--label-column", "--target":
         reading.add_argument(name)
@@ -40,7 +41,6 @@ if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
 import contextlib
-import importlib
 import math
 
 import torch
@@ -52,8 +52,6 @@ from common.data import Data, Split, as_the_run_cut, load_for_model
 from common.errors import UserError, warn
 from common.metrics import IGNORE, ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
 
-predict = importlib.import_module(f"{__package__}.predict" if __package__ else "predict")
-
 HOW_SAVED = dict.fromkeys(["labels", "images", "masks", "encoding", "decimal"])
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
@@ -61,12 +59,13 @@ Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
     images, truths, _ = batch
     logits = model.network(preprocess(images, model.args))
-    logits, truths, images = gather((logits, truths, images))
-    metrics.add(logits, truths, images, F.cross_entropy(logits.double(), truths, reduction="none"))
+    per_sample = metrics.measure(logits, truths, images)
+    *per_sample, confidences = gather((*per_sample, logits.double().softmax(1).amax(1)))
+    metrics.add_measured(*per_sample)
     names = model.spec["classes"]
-    for logs, truth, guess in zip(logits.double().log_softmax(1).cpu(), truths.tolist(), logits.argmax(1).tolist()):
-        cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{logs[guess].exp():.6f}"}
-        yield (truth == guess, logs[truth].item()), cells | {"loss": f"{abs(logs[truth]):.6f}"}
+    for loss, truth, guess, _, confidence in zip(*(each.tolist() for each in (*per_sample, confidences))):
+        cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{confidence:.6f}"}
+        yield (truth == guess, -loss), cells | {"loss": f"{abs(loss):.6f}"}
 
 
 def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
@@ -138,11 +137,11 @@ def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, 
     ]
     files = not all(str(name).isdecimal() for name in names)
     lines = [[Path(data.source, names[key]) if files else names[key], *cells.values()] for _, key, cells in rows]
-    predict.write_csv(folder / "samples.csv", [["path" if files else "row", *rows[0][2]], *lines])
+    tools.write_csv(folder / "samples.csv", [["path" if files else "row", *rows[0][2]], *lines])
     label = "scored" if len(data.evaluation) == 1 and split.name == "train" else split.name
     results = {"options": model.card["options"], "data": data.source, label: scores}
-    tools.write_whole(folder / "report.png", tools.draw_scores(results, metrics, label))
-    tools.write_whole(folder / "scores.json", tools.as_json(scores))
+    tools.write_output(folder / "report.png", tools.draw_scores(results, metrics, label))
+    tools.write_output(folder / "scores.json", tools.as_json(scores))
     print(model.which_weights)
     print(tools.table([{"split": label, **tools.scalars(scores)}]))
     print(tools.uncertainty(metrics, label))
@@ -151,11 +150,15 @@ def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, 
 
 def main(args: Namespace) -> None:
     accelerator = Accelerator(config={"best": args.best, "split": args.split})
-    model = predict.TrainedModel(args.run_dir, args.best, args.allow_changed_model, accelerator.device)
+    model = tools.TrainedModel(
+        args.run_dir, Path(__file__).parent, args.best, args.allow_changed_model, accelerator.device
+    )
     if getattr(model.args, "bitwise", False):
         torch.set_num_threads(model.args.bitwise_threads)  # as in the run's own evaluation
     if (args.output / "model.json").exists() or args.output.resolve().is_relative_to(Path(args.data).resolve()):
         raise UserError(f"{args.output} is a run's folder, or lies in the data. Choose another --output.")
+    outputs = [args.output / name for name in ("scores.json", "samples.csv", "report.png")]
+    tools.on_main(lambda: tools.refuse_foreign(outputs, args.overwrite, inputs=[Path(args.data)]))
     data = load(model, {name: value for name, value in vars(args).items() if name in model.args})
     split = choose_split(data, model, args.split)
 

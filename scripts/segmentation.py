@@ -18,7 +18,7 @@ RECIPES: options.Recipes = {
     "reference": dict(
         model="unet",
         optimizer="adam", lr=1e-3,
-        batch_size=8, epochs=10,
+        global_batch_size=16, batch_size=8, epochs=10,
     ),
     "fast": dict(
         pretrained="timm/resnet18.a1_in1k", longest_side=480,
@@ -52,16 +52,13 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.resnet_flags(["unet", *RESNETS])
     add = partial(parser.flag, topic="model")
     add("--model", "unet", f"unet, {', '.join(RESNETS)}, or any of timm's; follows --pretrained", metavar="NAME")
-    add = partial(add, keeps_folders=True)
     add("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction)
     add("--magnify", 1.0, "a timm backbone sees images X times as large", type=options.number(float, 0.1, 8))
     add("--backbone-lr-scale", 1.0, "the backbone's learning rate, as a share of --lr", type=options.AMOUNT)
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
-    parser.flag(
-        "--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT, keeps_folders=True
-    )
+    parser.flag("--dice", 0.0, "weight of a Dice loss, which favours small classes", type=options.AMOUNT)
     return parser.resolve(argv)
 
 

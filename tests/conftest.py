@@ -20,6 +20,9 @@ def private_caches():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDP_RECIPES_CACHE", f"{folder}/cache")
         patch.setenv("HF_HOME", f"{folder}/huggingface")  # also hides the developer's `accelerate config`
+        patch.setattr(sys, "argv", [__file__])  # a script file, which pytest's workers lack
+        # A test that dies after a checkpoint expects it to be whole, whatever else keeps the disk busy.
+        patch.setattr("common.accelerator.record.folder.BRIEF_SECONDS", 60)
         yield
 
 
@@ -41,3 +44,19 @@ def edited(tmp_path, monkeypatch):
         return module
 
     return load
+
+
+@pytest.fixture(autouse=True)
+def no_run_left_open():
+    """At exit, a run that has no results would fail the whole process."""
+    yield
+    if module := sys.modules.get("common.accelerator.run.run"):
+        if module.Run.open_run:
+            module.Run.open_run.close()
+        module.Run.abandoned.clear()
+
+
+@pytest.fixture
+def in_tmp_path_without_reports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("common.accelerator.display.report.draw_report", lambda *_: b"")

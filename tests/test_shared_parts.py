@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import parse, script, train
+from helpers import parse, refusal, script, train
 
 from common import options
 from common.augment import move_masks, preprocess
 from common.data import Split
+from common.metrics import RegressionMetrics
 from common.optim import Muon, build_optimizer, build_scheduler, orthogonalise
 from common.sampling import uniform_draws
 from common.small_maps import MatmulConv2d, use_matmul_convolutions
@@ -20,7 +21,9 @@ from common.small_maps import MatmulConv2d, use_matmul_convolutions
 @pytest.mark.parametrize(
     ("name", "flags", "sizes"),
     [
-        ("cifar100", "", (100, None)), ("cifar100", "--global_batch_size=512", (None, 512)),
+        ("cifar100", "", (100, 200)), ("cifar100", "--global_batch_size=512", (100, 512)),
+        ("regression", "", (8, 16)), ("segmentation", "", (8, 16)),
+        ("cifar100", "--recipe fast --batch-size 8", (8, 256)),
         ("fashion_mnist", "", (None, 64)), ("fashion_mnist", "--batch_size 8", (8, None)),
         ("fashion_mnist", "--batch-size 8 --global-batch-size 50", (8, 50)),
     ],
@@ -41,7 +44,7 @@ def test_impossible_values_name_their_flag(flags, capsys):
     ("flags", "steps"), [("--max-steps 13", 13), ("--max-steps 13 --epochs 2", 4), ("--max-steps 3", 3)]
 )
 def test_max_steps_sets_the_length_unless_the_epochs_given_end_first(tmp_path, flags, steps):
-    assert train("regression", tmp_path, "--limit-train 16", flags)["steps"] == steps
+    assert train("regression", tmp_path, "--limit-train 32", flags)["steps"] == steps
 
 
 def test_draws_are_uniform_and_independent():
@@ -167,13 +170,15 @@ def test_class_weights_fall_with_frequency_and_average_one_per_pixel():
 
 
 def test_plain_flags_yield_to_the_recipe_and_unknown_recipe_keys_are_reported(capsys, tmp_path):
-    parser = options.Parser("mine.py", "", {"only": {"hidden_size": 7, "learning_rate": 1, "batch_size": 2}})
+    parser = options.Parser("mine.py", "", {"only": {"hidden_size": 7, "batch_size": 2}})
     parser.add_argument("--hidden_size", type=int, default=3)
     parser.add_argument("--vocabulary", type=type(tmp_path), default="words.txt")
     parser.flag("--workers", 4, "a flag of the script's own, by the name of one of ours", type=int)
     args = parser.resolve([])
     assert (args.hidden_size, args.given, parser.resolve(["--hidden-size=9"]).hidden_size) == (7, [], 9)
     assert {"vocabulary": "words.txt", "workers": 4}.items() <= json.loads(json.dumps(options.experiment(args))).items()
+    with pytest.raises(SystemExit):
+        options.Parser("mine.py", "", {"only": {"learning_rate": 1}}).resolve([])
     assert "learning_rate" in capsys.readouterr().err
 
 
@@ -183,3 +188,10 @@ def test_a_mistyped_score_is_found_at_once_and_an_idle_flag_is_named(capsys, tmp
     assert "the scores are accuracy" in capsys.readouterr().err
     train("regression", tmp_path, "--max-steps 1 --model linear --hidden 3")
     assert "--hidden has no effect" in capsys.readouterr().err
+
+
+def test_muon_needs_kernels_and_regression_scores_take_a_column(tmp_path):
+    assert "has none" in refusal(train, "regression", tmp_path, "--optimizer muon")
+    metrics = RegressionMetrics({"target": {"std": 1}})
+    metrics.add(torch.arange(9.0)[:, None], torch.arange(9.0))
+    assert metrics.scores()["r2"] == 1

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,20 @@ from .batches import gathering
 from .batches.loader import Loader
 from .display import summary
 from .display.console import say
-from .errors import UserError, refuse_if_any, warn_once
+from .errors import UserError, banner, refuse_if_any, warn_once
 from .observer import notify
 from .processes import launch
-from .record import secrets
-from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
+from .processes.exchange import collectives
+from .record import identity, secrets
+from .record.metrics_log import RESULTS_KEYS, Logged, Row, plain, with_split
 from .run.evaluation import Evaluations
 from .run.position import Length
 from .run.prepared import Prepared
 from .run.run import Phase, Run
+from .saving import frames
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
-from .settings import Settings
+from .settings import COUNTS, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
 
@@ -36,10 +39,11 @@ from .steps.optimizer import Optimizer
 class Accelerator(accelerate.Accelerator):
     """Takes Accelerate's own arguments, and:
 
-    run_dir                  the run's folder; by default runs/SCRIPT-HASH, from the config
+    run_dir                  the run's folder; by default one under runs/, which another run never shares
     config                   what makes this run this run; by default the command's arguments
     may_change               keys of the config that may differ on a resume
-    allow_changed_model      resume although the model's layers differ
+    allow_changed_model      go on with the folder's run although the code differs
+    overwrite                replace a different run in the folder; the same run still resumes
     best                     "max:NAME" or "min:NAME": the logged score that picks best.safetensors
     micro_batch              the most samples in one forward pass; the loop's body runs once per micro-batch
     bitwise                  the same bytes on any number of processes; it needs micro_batch
@@ -63,6 +67,7 @@ class Accelerator(accelerate.Accelerator):
         best: str | None = None,
         may_change: Iterable[str] = (),
         allow_changed_model: bool = False,
+        overwrite: bool = False,
         bitwise_threads: int = 1,
         allow_unused_parameters: bool = True,
         save_every_epochs: int = 1,
@@ -72,9 +77,10 @@ class Accelerator(accelerate.Accelerator):
         **kwargs: Any,
     ) -> None:
         settings = Settings(
-            run_dir=Path(run_dir or "").expanduser(),
+            run_dir=Path(run_dir).expanduser() if run_dir else None,
             may_change={may_change} if isinstance(may_change, str) else set(may_change),
             allow_changed_model=allow_changed_model,
+            overwrite=overwrite,
             best=best,
             micro_batch=micro_batch,
             bitwise=bool(bitwise),
@@ -86,12 +92,14 @@ class Accelerator(accelerate.Accelerator):
             keep_checkpoints=keep_checkpoints,
             log_every=log_every,
         )
-        settings.set_config(config)
+        settings.add_to_config(config)
         notify("settings", settings=settings)
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         refuse_if_any(settings.faults() + arguments.faults_in(given), "Accelerator cannot take these arguments:")
         is_first = not launch.has_accelerator
-        super().__init__(**arguments.completed(given, settings.run_dir))
+        settings.folder = settings.run_dir or identity.first_folder(settings)
+        settings.logs = str(settings.folder / "logs")
+        super().__init__(**arguments.completed(given, settings.logs))
         self._accumulation = self.gradient_state.num_steps
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # or a scheduler counts micro-batches too
         self._start(settings)
@@ -99,19 +107,19 @@ class Accelerator(accelerate.Accelerator):
         within_run = Run.open_run and Run.open_run.phase is Phase.LOOPING
         if is_first or (run_dir or config is not None) and not within_run:
             launch.after_accelerator(self, settings.bitwise, settings.bitwise_threads)
-            shared = {name: getattr(settings, name) for name in ("micro_batch", "bitwise", "save_every", "best")}
+            shared = {name: getattr(settings, name) for name in (*COUNTS, "bitwise", "best", "overwrite")}
             arguments.refuse_other_configs(settings.config | shared, config)
 
     def _start(self, settings: Settings) -> None:
         self._settings = settings
         self._prepared = Prepared(self, settings)
         self._evaluations = Evaluations(self._prepared)
-        self._gathered_columns: gathering.Columns = {}
         self._run: Run | None = None
 
     @property
     def run_dir(self) -> Path:
-        return self._settings.run_dir
+        self._settings.folder_was_read = True
+        return self._settings.folder
 
     @property
     def updates(self) -> int:
@@ -138,7 +146,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         """Adds what is known only once the data is loaded. Call it before `epochs`.
 
-        flags       the script's options, which take the place of the config
+        flags       the script's options, which complete the config
         may_change  more of their keys that may differ on a resume
         command     the script's file and its arguments, if sys.argv does not have them
         facts       plain data for the checkpoints and results.json; a resume with another "data_digest" is refused
@@ -151,7 +159,8 @@ class Accelerator(accelerate.Accelerator):
             settings.script = Path(command[0]).absolute()
             settings.argv = list(command[1:])
         if flags is not None:
-            settings.set_flags(flags)
+            settings.flags |= flags.keys()
+            settings.add_to_config(flags)
         settings.facts |= facts or {}
         settings.files |= files or {}
 
@@ -165,8 +174,8 @@ class Accelerator(accelerate.Accelerator):
     ) -> Iterator[int]:
         """Begins the run: restores all that was prepared or registered, and yields the epochs that remain.
 
-        The loops end after `max_updates`, with that epoch's closing code. `weights`, an EMA say, is saved in place
-        of the model.
+        The loops end after `max_updates`, with the code after that epoch's batches. `weights`, an EMA say, is saved
+        in place of the model.
         """
         numbers: Sequence[int] = range(epochs) if isinstance(epochs, int) else list(epochs)
         if not (isinstance(loader, Loader) and self._models):
@@ -185,7 +194,9 @@ class Accelerator(accelerate.Accelerator):
         optimised = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)}
         models = sorted(self._models, key=lambda model: optimised.isdisjoint(model.parameters()))
         state = self._state(models, self._optimizers, weights)
-        state.warn_of_unsaved_schedulers()
+        state.note_unprepared(frames.read_locals(sys._getframe(1)).values())  # documented, despite its name
+        for other in self._prepared.loaders:
+            other.evaluation_splitter = None if other is loader else self._prepared.evaluation_splitter(other)
 
         self._prepared.follow_seed()
         if self._settings.bitwise:
@@ -217,6 +228,8 @@ class Accelerator(accelerate.Accelerator):
             return data_loader
         shard = super().prepare_data_loader
         loader = Loader(data_loader, lambda inner: shard(inner, *args, **kwargs), self._iterate)
+        if self._run or hasattr(loader, "micro_batch"):
+            loader.evaluation_splitter = self._prepared.evaluation_splitter(loader)
         if not self._run:
             self._prepared.loaders.append(loader)
             self._prepared.follow_seed()
@@ -236,6 +249,7 @@ class Accelerator(accelerate.Accelerator):
         self._refuse_if_looping("a scheduler")
         prepared = super().prepare_scheduler(scheduler)
         prepared.split_batches = True  # or it advances once per process
+        prepared.optimizers = []  # or a step that fp16 skips holds it back, unless the optimizer is fused
         if self._settings.micro_batch and self.gradient_accumulation_steps == 1:
             prepared.step_with_optimizer = True  # or it advances once per micro-batch
         return prepared
@@ -248,14 +262,6 @@ class Accelerator(accelerate.Accelerator):
     def _refuse_if_looping(self, what: str) -> None:
         if self._run and self._run.phase is Phase.LOOPING:
             raise UserError(f"{what} must be handed over before accelerator.epochs, or a resume could not restore it.")
-
-    def register_save_state_pre_hook(self, hook: Any) -> Any:
-        warn_once(
-            f"the run's checkpoints do not call the hook {getattr(hook, '__name__', hook)}, given to "
-            "register_save_state_pre_hook: only save_state does. So a resume loses what the hook alone saves, such as "
-            "an EMA. Hand that to accelerator.register_for_checkpointing."
-        )
-        return super().register_save_state_pre_hook(hook)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         if not self._run:
@@ -281,9 +287,12 @@ class Accelerator(accelerate.Accelerator):
 
     no_sync = accumulate
 
-    def backward(self, loss: Tensor, *, count: Any = None, reduction: str = "mean", **kwargs: Any) -> None:
-        """`loss` is the mean over this micro-batch, or over its `count` targets, or with reduction="sum" a sum."""
-        if reduction not in ("mean", "sum") or (count is not None and reduction == "sum"):
+    def backward(self, loss: Tensor, *, count: Any = None, reduction: str | None = None, **kwargs: Any) -> None:
+        """`loss` is the mean over this micro-batch, or over its `count` targets, or with reduction="sum" a sum.
+
+        Without either, one of torch's own losses says for itself what it is.
+        """
+        if reduction not in (None, "mean", "sum") or (count is not None and reduction == "sum"):
             raise UserError('accelerator.backward takes a mean, with or without count=, or reduction="sum".')
         run = self._run
         if not (run and run.steps.micro_step):
@@ -318,12 +327,10 @@ class Accelerator(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """The whole batch, in order, with nothing added. What each process has read whole comes back as it is."""
-        evaluations = self._evaluations
-        follows_loop = bool(evaluations.ungathered)
-        evaluations.ungathered = None
+        follows_loop = self._evaluations.is_unshared
         value = input_data
         if source := self._source_of(value):
-            value = gathering.gather(value, *source, self._gathered_columns, use_gather_object)
+            value = gathering.gather(value, *source, use_gather_object)
         elif not self._in_step and self.num_processes > 1 and (follows_loop or not gathering.same_everywhere(value)):
             raise UserError(
                 "gather_for_metrics was called outside a loop over a prepared loader, where nothing tells which "
@@ -346,12 +353,12 @@ class Accelerator(accelerate.Accelerator):
             return None
         if run.epoch.unprepared_loops and gathering.same_everywhere(value):
             return None
-        if run.epoch.switched_to_evaluation_mode and self.num_processes > 1 and gathering.same_everywhere(value):
-            warn_once(
-                "after model.eval() within a training step, every process has the same values to gather. They may be "
-                "from data that each has read whole, or agree by chance, and are returned as they are. Evaluate on a "
-                "DataLoader, and gather what belongs to the training batch before model.eval()."
-            )
+        samples = len(run.steps.micro_step.micro_batch.slice.offsets)
+        if (
+            run.epoch.switched_to_evaluation_mode
+            and self.num_processes > 1
+            and gathering.is_from_other_data(value, samples)
+        ):
             return None
         return run.steps.micro_step.micro_batch, run.loader.total_batch_size
 
@@ -359,20 +366,35 @@ class Accelerator(accelerate.Accelerator):
         """In a loop over a prepared loader the micro-batches differ in size, which Accelerate's own cannot take."""
         if self._evaluations.stack or self._in_step:
             return self.gather_for_metrics(tensor)
+        self._refuse_padded(tensor)
         gathered = super().gather(tensor)
         notify("gathered", value=gathered)
         return gathered
 
     def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        latest = self._evaluations.ungathered
-        if latest and latest.has_padding:
-            warn_once(
-                "a batch had fewer samples than there are processes, so some were fed a padding sample. If that is in "
-                "the sum that is reduced here, the sum is wrong. gather_for_metrics, inside the loop, leaves it out."
-            )
+        self._refuse_padded(tensor)
         return super().reduce(tensor, *args, **kwargs)
 
+    def _refuse_padded(self, value: Any) -> None:
+        """A step may reduce a flag, which a padding sample does not spoil. What was gathered is the same everywhere."""
+        evaluations = self._evaluations
+        is_of_step = self._in_step and not (evaluations.stack or evaluations.latest)
+        if not evaluations.has_padding or is_of_step:
+            return
+        if evaluations.stack or evaluations.is_unshared or not gathering.same_everywhere(value):
+            raise UserError(
+                "a batch had fewer samples than there are processes, so some were fed a padding sample, and a sum of "
+                "their own would count it. Gather one value per sample with gather_for_metrics, in the loop."
+            )
+
+    def wait_for_everyone(self) -> None:
+        before = collectives()
+        super().wait_for_everyone()
+        if latest := self._evaluations.latest:  # a barrier shares no score
+            latest.collectives_before += collectives() - before
+
     def init_trackers(self, project_name: str, config: Row | None = None, init_kwargs: Row | None = None) -> None:
+        self._settings.folder_was_read |= bool(self.log_with) and self.project_dir == self._settings.logs
         super().init_trackers(project_name, secrets.hidden(config), init_kwargs or {})
 
     def log(
@@ -386,7 +408,7 @@ class Accelerator(accelerate.Accelerator):
         if run and run.epoch.repeats_opening:
             return
         notify("logged", values=values, split=split)
-        self._add_row(values, split)
+        self._add_row(secrets.hidden(values) if str in map(type, values.values()) else values, split)
         if not (run and (run.record.is_finished or run.record.trackers.ours)):
             super().log(with_split(values, split), self.updates if step is None else step, log_kwargs)
 
@@ -396,14 +418,23 @@ class Accelerator(accelerate.Accelerator):
         row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
         if run:
             run.record.note_scores(split, values)
-        if not self._prepared.pending.add_row(row):
+        logged = Logged(row, self._of_own_batch(row), self._evaluations.is_unshared)
+        if not (self._prepared.pending.add_row(logged) and self.is_main_process):
             return
-        if self.is_main_process and not self._in_step:
+        if not self._in_step:
             say(summary.row_line(row))
         if run and not run.is_open:
-            warn_once("what is logged after end_training() reaches no file. Log it before.")
-        elif run and self.is_main_process and not run.record.is_finished:
-            run.record.best.consider(row, self._in_step)
+            run.record.add_late(logged)
+        elif run and not run.record.is_finished:
+            run.record.best.consider(row)
+
+    def _of_own_batch(self, row: Row) -> set[str]:
+        """All that a step logs without evaluating, and elsewhere the latest loss."""
+        if self._in_step and not self._evaluations.latest:
+            return set(row)
+        loss = self._prepared.pending.latest_loss
+        latest = None if loss is None or self.num_processes == 1 else loss.item()
+        return {name for name, value in row.items() if value == latest}
 
     def end_training(self) -> None:
         """Writes the weights, results.json and the report. The process group stays, for a run that follows."""
@@ -421,5 +452,13 @@ def leave() -> None:
     failed = bool(UserError.latest or launch.watch.failed)
     if Run.open_run and not failed:
         Run.open_run.abandon()
+    if not failed and (
+        folders := [each for each in Run.abandoned if each.exists() and not (each / "results.json").exists()]
+    ):
+        print(
+            banner(f"accelerator.end_training() was not called, so {folders[0]} has weights but no results."),
+            file=sys.stderr,
+        )
+        launch.fail_at_exit()
     if not failed:  # after a failure, that would wait for the others
         launch.leave_group()

@@ -27,17 +27,18 @@ def faults_in(arguments: dict[str, Any]) -> list[str]:
     return faults
 
 
-def completed(arguments: dict[str, Any], run_dir: Path) -> dict[str, Any]:
+def completed(arguments: dict[str, Any], logs: str) -> dict[str, Any]:
     """Readies the process, and returns the arguments for Accelerate."""
     handlers = {type(each): each for each in arguments.get("kwargs_handlers") or []}
     group = handlers.setdefault(InitProcessGroupKwargs, InitProcessGroupKwargs(timeout=TIMEOUT))
-    cpu = launch.before_accelerator(bool(arguments.get("cpu")), group.timeout, arguments.get("log_with"))
+    launch.check_tracker(arguments.get("log_with"))
+    cpu = launch.join_processes(group, bool(arguments.get("cpu")))
     ddp = handlers.get(DistributedDataParallelKwargs, DistributedDataParallelKwargs(gradient_as_bucket_view=True))
     # Buffers are not sent with every step: the run combines BatchNorm's, and compares the rest.
     handlers[DistributedDataParallelKwargs] = dataclasses.replace(ddp, broadcast_buffers=False)
     arguments.pop("split_batches", None)  # a loader's batches are global ones anyway
     if not getattr(arguments.get("project_config"), "project_dir", None):
-        arguments["project_dir"] = arguments.get("project_dir") or str(run_dir / "logs")
+        arguments["project_dir"] = arguments.get("project_dir") or logs
     loading = DataLoaderConfiguration(even_batches=False, non_blocking=not cpu)
     return arguments | {"cpu": cpu, "kwargs_handlers": list(handlers.values()), "dataloader_config": loading}
 

@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -27,8 +28,13 @@ class UserError(SystemExit):
             self.code = 1
 
 
+def printable(text: str) -> str:
+    """A user's label may hold an escape sequence, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
 def banner(message: str) -> str:
-    return f"\n{'=' * 80}\nERROR: {message}\n{'=' * 80}"
+    return f"\n{'=' * 80}\nERROR: {printable(message)}\n{'=' * 80}"
 
 
 def refuse_if_any(problems: Sequence[str], heading: str) -> None:
@@ -44,7 +50,7 @@ def refuse_if_any(problems: Sequence[str], heading: str) -> None:
 
 def warn(message: str) -> None:
     if first_to_say(message):
-        print(f"Warning: {message}", file=sys.stderr, flush=True)
+        print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def warn_once(message: str, detail: str = "") -> None:

@@ -1,65 +1,147 @@
-"""What earlier releases stored, brought to today's form as it is read. Nothing else knows of older formats.
+"""What earlier releases stored, brought to today's form as it is read. No other module asks for a version.
 
 Format 1 had one model and one optimizer, and kept the log in its checkpoints. Format 2 had no position. In formats 1
-and 2, and at first in format 3, the shipped scripts set their learning rates without a scheduler.
+and 2, and at first in format 3, the shipped scripts set their learning rates without a scheduler. Format 4 added the
+code's syntax, the data's sketch and the script's variables, and changed some of the shipped scripts' defaults.
 """
 
 import contextlib
 import hashlib
+import importlib.util
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from .errors import UserError
+from .record import code
+
+FORMAT_VERSION = 4  # of checkpoints, model.json and results.json
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
+# The settings under which today's readers do what each earlier one did.
+THIRD_READER = ["cp1252", "plain_columns", "random_hold_out", "accepts_doubts"]
+READER_SETTINGS = {
+    1: [*THIRD_READER, "words_are_gaps", "guesses"],
+    2: [*THIRD_READER, "words_are_gaps"],
+    3: THIRD_READER,
+}
+FORMER_RECIPE = "reference"  # on any data
+FORMER_DEFAULTS = {"resize": "crop", "dates": False}
+FORMER_RECIPES = {("cifar100", "transfer"): {"image_size": [96, 96]}}
+# What the upgrade to format 4 takes out of a copied script, which leaves it the same code.
+UPGRADE_EDITS = rb", run_earlier_template|run_earlier_template\(__file__\)|,\s*keeps_folders=True"
 
 Stored = dict[str, Any]
 
 
-def peek(run: Path) -> Stored | None:
-    """The newest record in a run's folder, with no lock and no check, for what must be known before the run begins."""
-    for path in [*sorted(run.glob("checkpoints/step-*/progress.json"), reverse=True), run / "results.json"]:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            return upgraded_record(json.loads(path.read_bytes()), batches_per_epoch=1)
-    return None
+def require_known(stored: Stored, path: Path) -> None:
+    if stored["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {stored['format_version']}. Upgrade ddp-recipes to read it.")
 
 
-def upgraded_record(record: Stored, batches_per_epoch: int) -> Stored:
-    """A checkpoint's progress.json, or results.json."""
+def newest_step(run: Path) -> int:
+    names = (path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoch: int = 1) -> Stored:
+    """A checkpoint's progress.json, or results.json. `script` is the one that wants to go on with it."""
     steps = record["steps"]
     epochs = (steps - 1) // batches_per_epoch  # each batch was an update, and no checkpoint followed closing code
     position = {"updates": steps, "batches": steps, "epochs": epochs}
     position["batches_in_epoch"] = steps - epochs * batches_per_epoch
-    defaults: Stored = {"position": position, "reading": 1}
+    defaults: Stored = {
+        "position": position,
+        "shape": {"the global batch": record.get("global_batch_size")},
+        "optimizers": [],
+        "schedulers": NO_SCHEDULERS,
+        "data_sketches": [{"spread": record["data_probe"]}] if record.get("data_probe") else [],
+        "layers": [] if "layers" in record else stored_layers(folder),
+        "versions": {},
+        "unsaved": [],
+        "has_variables": False,
+    }
+    defaults |= dict.fromkeys(["seed", "given", "platform", "planned_epochs", "planned_steps", "schedule_steps"])
+    defaults |= dict.fromkeys(["data", "data_digest", "rates", "ended_early", "has_final_state", "best_step"])
     if scheduled := record.get("schedule_steps"):
         defaults["planned_steps"] = min(scheduled, record["options"].get("max_steps") or scheduled)
-    record = defaults | record
-    if "rows" in record.get("journal", {}):
-        record["journal"] = dict(record["journal"])
-        record["history"] = record["journal"].pop("rows")
+    record = defaults | record | upgraded_origin(record, folder, script)
+    record["shape"] = {name.replace("loader's batch size", "global batch"): x for name, x in record["shape"].items()}
+    record["journal"] = dict(record.get("journal", {}))
+    record["history"] = record["journal"].pop("rows", None)
     return record
 
 
-def upgraded_card(card: Stored, results: Stored) -> Stored:
-    """model.json."""
+def stored_layers(folder: Path) -> list[Any]:
+    """results.json leaves them to the checkpoints."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return json.loads(max(folder.glob("checkpoints/*/progress.json")).read_bytes())["layers"]
+    return []
+
+
+def upgraded_card(card: Stored, results: Stored, folder: Path, script: Path) -> Stored:
+    """model.json. `weights` has the final weights' step and checksum, as far as the release noted them."""
     telling = {"columns": "regression", "mask_ids": "segmentation", "image_size": "classification"}
     task = next((task for key, task in telling.items() if key in card.get("spec", {})), None)
-    from_results = {name: results[name] for name in ("data_digest", "global_batch_size") if name in results}
-    return {"task": task, "reading": 1} | from_results | card
+    defaults: Stored = {"task": task, "layers": [], "output": None, "data_digest": None, "global_batch_size": 32}
+    defaults["weights"] = {"step": results.get("steps"), "crc32": None} if card["format_version"] < 3 else None
+    defaults |= {name: results[name] for name in ("data_digest", "global_batch_size", "weights") if name in results}
+    return defaults | card | upgraded_origin(card, folder, script)
 
 
-def has_checksum(record: Stored) -> bool:
-    """Whether a finished run of this format notes the checksum of its weights."""
-    return record.get("format_version", 1) >= 3
+def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
+    """The options and the code."""
+    if record.get("format_version", 1) >= 4:
+        return {}
+    options = dict(record.get("flags") or record["options"])
+    if {"script", "recipe"} <= options.keys():
+        options["reader_settings"] = READER_SETTINGS[record.get("reading", 1)]
+    copies = {} if is_shipped(script) else record.get("sources", {})
+    modules = {}
+    for number, (path, digest) in enumerate(copies.items()):
+        copy = folder / "source" / path
+        text = b"lost"
+        for version in copy, copy.with_stem(f"{copy.stem}-{digest}"):
+            with contextlib.suppress(OSError):
+                text = re.sub(UPGRADE_EDITS, b"", version.read_bytes())
+        name = path.removesuffix(".py").replace("/", ".") if number else code.SCRIPT
+        modules[name] = {"path": path} | code.digests(text)
+    return {"options": options, "code": modules}
+
+
+def is_shipped(script: Path) -> bool:
+    """Such a script goes on with the runs of its earlier versions."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        ours: Any = importlib.util.find_spec(f"common.scripts.{script.stem}")
+        return code.digests(Path(ours.origin).read_bytes()) == code.digests(script.read_bytes())
+    return False
+
+
+def former_defaults(options: Stored) -> Stored:
+    """Those that a run from before format 4 took, and that are others today."""
+    former = FORMER_DEFAULTS | FORMER_RECIPES.get((options["script"], options["recipe"]), {})
+    return {name: value for name, value in former.items() if options.get(name, value) == value}
+
+
+def derived_options(options: Stored) -> set[str]:
+    """Those that such a run has stored as its script had worked them out, not as its command had them."""
+    derived = {"model", "mean", "std"} if options.get("pretrained") else set()
+    return derived | ({"epochs"} if options["recipe"] in ("transfer", "table") else set())
+
+
+def final_state_folders(checkpoints: Path, step: int) -> list[Path]:
+    """Where a run that ended at no checkpoint has what its script held, today and in format 3."""
+    return [checkpoints / f".final-{step}", checkpoints / "final"]
 
 
 def lacks_scheduler(progress: Stored) -> bool:
-    return "data_digest" in progress and progress.get("schedulers", NO_SCHEDULERS) == NO_SCHEDULERS
+    return bool(progress["data_digest"]) and progress["schedulers"] == NO_SCHEDULERS
 
 
 def upgraded_state(rest: Stored, progress: Stored, schedules: dict[str, Stored]) -> Stored:
-    """optimizer.pt. `schedules` are the states of the script's LambdaLR schedulers. "others" is None if unknown."""
-    lists = {name: [] for name in ("loose", "groups", "trained", "modes", "gradients", "zero_gradients")}  # type: ignore[var-annotated]
-    rest = lists | {"others": None} | rest
+    """optimizer.pt. `schedules` are the states of the script's LambdaLR schedulers."""
+    lists = ("loose", "groups", "trained", "modes", "gradients", "zero_gradients", "variables")
+    rest = dict.fromkeys(lists, ()) | {"others": {}} | rest
     if lacks_scheduler(progress) and not rest["others"] and len(schedules) == 1:
         rates = [group["lr"] for group in rest["optimizer"]["param_groups"]]
         place = {"last_epoch": progress["steps"], "_step_count": progress["steps"] + 1, "_last_lr": rates}

@@ -1,6 +1,5 @@
 """What a run is asked to be."""
 
-import hashlib
 import json
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 from .record import secrets
 
 RANKS = ("rank", "local_rank")  # launchers put these among a script's options
+NO_PART_OF_A_RUN = (*RANKS, "overwrite", "allow_changed_model")
 COUNTS = ("micro_batch", "bitwise_threads", "save_every", "save_every_epochs", "keep_checkpoints", "log_every")
 
 
@@ -18,10 +18,15 @@ COUNTS = ("micro_batch", "bitwise_threads", "save_every", "save_every_epochs", "
 class Settings:
     """The accelerator's arguments, and what `describe` has added. The config holds no secret."""
 
-    run_dir: Path = Path()
+    run_dir: Path | None = None  # as it was named
+    runs: Path = Path("runs")  # holds the default folders
+    folder: Path = Path()  # a default one may change at `epochs()`, when the data is known
+    folder_was_read: bool = False
+    logs: str = ""  # Accelerate's project_dir, unless the script has named one
     config: dict[str, Any] = field(default_factory=dict)
     may_change: set[str] = field(default_factory=set)
     allow_changed_model: bool = False
+    overwrite: bool = False
     best: str | None = None
 
     micro_batch: int | None = None
@@ -38,7 +43,7 @@ class Settings:
     script: Path = field(default_factory=lambda: Path(sys.argv[0]).absolute())
     argv: list[str] = field(default_factory=lambda: sys.argv[1:], repr=False)
     secret_values: set[str] = field(default_factory=set, repr=False)
-    config_is_flags: bool = False
+    flags: set[str] = field(default_factory=set)  # the keys of the config that are flags
     facts: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
 
@@ -57,27 +62,17 @@ class Settings:
             faults.append(f"best: expected min:NAME or max:NAME, not {self.best}")
         return faults
 
-    def set_config(self, given: Any) -> None:
-        """By default the config is the command's arguments, and the folder follows the config."""
+    def add_to_config(self, given: Any) -> None:
+        """By default the config is the command's arguments."""
         config = self.as_json(given)
         self.secret_values |= secrets.values_in(config) | secrets.values_in(self.argv)
-        self.config = secrets.hidden(config)
-        if self.run_dir == Path():
-            # Earlier releases hashed the whole config.
-            earlier = self.folder_for(config)
-            self.run_dir = earlier if earlier.exists() else self.folder_for(self.binding(config))
-
-    def set_flags(self, flags: dict[str, Any]) -> None:
-        config = json.loads(json.dumps(flags, default=as_text))
-        self.secret_values |= secrets.values_in(config)
-        self.config = secrets.hidden(config)
-        self.config_is_flags = True
+        self.config |= secrets.hidden(config)
 
     def binding(self, config: dict[str, Any]) -> dict[str, Any]:
         """The part of a config that a resume must repeat."""
-        binding = {name: value for name, value in config.items() if name not in {*self.may_change, *RANKS}}
+        binding = {name: value for name, value in config.items() if name not in {*self.may_change, *NO_PART_OF_A_RUN}}
         if isinstance(words := binding.get("arguments"), list):
-            binding["arguments"] = without_flags(words, self.may_change)
+            binding["arguments"] = without_flags(words, {*self.may_change, *NO_PART_OF_A_RUN})
         return secrets.blanked(binding)
 
     def as_json(self, given: Any) -> dict[str, Any]:
@@ -88,15 +83,11 @@ class Settings:
                 words += word.split("=", 1) if word.startswith("--") else [word]
             given = {"arguments": [word for word in words if not self.is_run_dir(word)]}
         entries = given.items() if hasattr(given, "items") else vars(given).items()
-        config = {name: value for name, value in entries if not self.is_run_dir(value)}
+        config = {name: value for name, value in entries if name in self.flags or not self.is_run_dir(value)}
         return json.loads(json.dumps(config, default=as_text))
 
     def is_run_dir(self, value: Any) -> bool:
-        return isinstance(value, str | Path) and Path(value) == self.run_dir != Path()
-
-    def folder_for(self, config: dict[str, Any]) -> Path:
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
-        return Path("runs", f"{self.script.stem}-{digest[:8]}")
+        return isinstance(value, str | Path) and Path(value) == self.run_dir and str(value) != ""
 
 
 def as_text(value: Any) -> Any:

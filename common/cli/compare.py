@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from common.accelerator import cell, table
+from common.accelerator import cell, formats, table
 from common.errors import refuse_if_any, warn
 
 Values = dict[str, Any]
@@ -50,7 +50,7 @@ def read(folder: Path) -> tuple[Values, Values]:
                 splits[row["split"]] = row
                 record["steps"] = row["step"]
         steps = f"{record.get('steps', 0):,} (unfinished)"
-    elif (newest := newest_step(folder)) > record["steps"]:
+    elif (newest := formats.newest_step(folder)) > record["steps"]:
         steps = f"{record['steps']:,} (unfinished: newer weights at {newest:,})"
     else:
         steps = record["steps"]
@@ -62,11 +62,6 @@ def read(folder: Path) -> tuple[Values, Values]:
     if isinstance(arguments := record["options"].get("arguments"), list):
         more["arguments"] = re.sub(r"--seed \S+ ?", "", " ".join(arguments)).strip()
     return record["options"] | more, outcome
-
-
-def newest_step(run: Path) -> int:
-    names = (path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*"))
-    return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
 def over_seeds(rows: list[Values], names: list[str]) -> list[Values]:

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from common.accelerator import as_json, on_main, once_per_machine, write_whole
-from common.data import cache, checks, folders, hub, summary, synthetic
+from common.accelerator import as_json, on_main, once_per_machine
+from common.data import cache, checks, folders, hub, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
-from common.data.read_options import ADDED_FLAGS, ReadOptions, reader_version_of
+from common.data.read_options import ReadOptions
 from common.data.splits import Arrays, Data, Split, _agreed, cut_splits
 from common.errors import UserError, warn
-from common.options import _own_flag
+
+CUTTING = ("val_fraction", "limit_train", "fold")  # they change what is cached only of a table, by its scaling
 
 Stored = tuple[dict[str, Arrays], dict[str, Any]]  # the splits' arrays, and what the reader has noted of them
 
@@ -42,7 +43,7 @@ def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
     """Reads data to score a run on: `card` is its model.json. All splits are whole, and in `evaluation`."""
     spec = card["spec"]
     task = card["task"]
-    options = ReadOptions.of(args, card.get("reading", 1), spec)
+    options = ReadOptions.of(args, spec)
     if task == "classification":
         stored, record = _images(options, spec["channels"], len(spec["classes"]))
     else:
@@ -53,22 +54,21 @@ def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
 def as_the_run_cut(data: Data, args: Namespace, card: dict[str, Any]) -> tuple[Split, list[Split]]:
     """The training and evaluation splits of a run's own data, with its hold-out and limits."""
     stored = {split.name: split.arrays for split in data.evaluation}
-    return cut_splits(stored, ReadOptions.of(args, card.get("reading", 1)))
+    return cut_splits(stored, ReadOptions.of(args))
 
 
 def _images(options: ReadOptions, channels: int, synthetic_classes: int) -> Stored:
     if options.data == "synthetic":
         return _generated(options, *synthetic.patterns(options.image_size, channels, synthetic_classes))
-    identity = ["images", channels, options.image_size, options.image_column, options.label_column]
-    return _cached(options, identity, lambda writer, source: classification.decode(writer, source, options, channels))
+    return _cached(
+        options, ["images", channels], lambda writer, source: classification.decode(writer, source, options, channels)
+    )
 
 
 def _masks(options: ReadOptions) -> Stored:
     if options.data == "synthetic":
         return _generated(options, *synthetic.shapes(options.image_size or [64, 64], options.ignore_index))
-    identity = ["masks", options.image_size, options.longest_side]
-    identity += [options.image_column, options.label_column, options.ignore_index]
-    return _cached(options, identity, lambda writer, source: segmentation.decode(writer, source, options))
+    return _cached(options, ["masks"], lambda writer, source: segmentation.decode(writer, source, options))
 
 
 def _table(options: ReadOptions) -> Stored:
@@ -76,9 +76,7 @@ def _table(options: ReadOptions) -> Stored:
         return _generated(options, *synthetic.rows())
     from common.data.tables import reader as tabular  # pandas is slow to import
 
-    identity = ["table", options.target, options.drop, options.categorical, options.decimal]
-    identity += [options.val_fraction, options.limit_train]  # the scaling depends on which rows train
-    return _cached(options, identity, lambda writer, source: tabular.decode(writer, source, options))
+    return _cached(options, ["table"], lambda writer, source: tabular.decode(writer, source, options))
 
 
 def _generated(options: ReadOptions, stored: dict[str, Arrays], spec: dict[str, Any]) -> Stored:
@@ -90,10 +88,8 @@ def _generated(options: ReadOptions, stored: dict[str, Arrays], spec: dict[str, 
 
 def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Stored:
     name = options.data
-    if options.model_spec or options.strict:
-        identity += [not options.strict, options.model_spec, *(getattr(options, flag) for flag in ADDED_FLAGS)]
-    if options.words_are_values and (options.target or options.labels):  # only tables are read otherwise
-        identity.append("words are values")
+    unused = {"data": "", "limit_eval": None, "accept": ()} | ({} if options.target else dict.fromkeys(CUTTING))
+    identity = [*identity, vars(options) | unused]
 
     def prepare() -> Path:
         path = Path(name).expanduser()
@@ -125,15 +121,12 @@ def _whole(options: ReadOptions, task: str, stored: dict[str, Arrays], record: d
 
 def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
-    options = ReadOptions.of(args, on_main(lambda: reader_version_of(Path(args.output_dir))))
+    options = ReadOptions.of(args)
     stored, record = read(options)
-    if options.model_spec:
-        return _whole(options, task, stored, record)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *cut_splits(stored, options)))
     data.task = task
-    data.reader_version = options.reader_version
     data.summary = on_main(lambda: _inspect(data, options, record))
-    if _own_flag(args, "check_data"):
+    if getattr(args, "check_data", False):
         on_main(lambda: _write_check(data, args))
         raise SystemExit(0)
     return data
@@ -154,11 +147,14 @@ def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> dict[s
 def _write_check(data: Data, args: Namespace) -> None:
     from common.data.preview import draw  # matplotlib is slow to import
 
-    (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
-    if (card := folder / "model.json").exists() and json.loads(card.read_bytes()).get("spec") != data.spec:
+    folder = Path(args.output_dir or f"runs/{args.script}-data").expanduser()
+    has_run = (card := folder / "model.json").exists()
+    if has_run and json.loads(card.read_bytes()).get("spec") != data.spec:
         raise UserError(f"{folder} holds a run on other data. Choose another --output-dir.")
-    write_whole(folder / "data.json", as_json(data.summary))
-    write_whole(folder / "data.png", draw(data, args))
+    files = {folder / "data.png": draw(data, args)} | ({} if has_run else {folder / "data.json": as_json(data.summary)})
+    outputs.refuse_foreign(files, args.overwrite)
+    for path, content in files.items():
+        outputs.write(path, content)
     print(f"Wrote data.json and data.png to {folder}")
 
 

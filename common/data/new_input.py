@@ -28,7 +28,10 @@ def image_reader(card: Card, size: list[int]) -> Callable[[Path], Any]:
     """It gives the pixels and the picture's own size, or raises a ValueError."""
     spec = card["spec"]
     crop = card["task"] == "classification" and spec.get("resize") != "stretch"
-    depth = {"pixel_range": spec.get("pixel_range"), "strict": card.get("reading", 1) > 1}
+    depth = {
+        "pixel_range": spec.get("pixel_range"),
+        "strict": "guesses" not in card["options"].get("reader_settings", ()),
+    }
     return functools.partial(pictures.read_image, size=size, channels=spec["channels"], crop=crop, **depth)
 
 

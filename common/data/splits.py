@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from common.accelerator import obey_only_parent
 from common.data.hold_out import spread_classes
-from common.data.read_options import READER_VERSION, ReadOptions
+from common.data.read_options import ReadOptions
 from common.errors import UserError, refuse_if_any, warn
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
@@ -130,7 +130,13 @@ class Data:
     evaluation: list[Split]  # validation before test
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
     task: str | None = None  # classification, segmentation or regression
-    reader_version: int = READER_VERSION
+
+    @property
+    def input_shape(self) -> list[int]:
+        """Of a small batch, as the model takes it."""
+        if self.task == "regression":
+            return [16, self.spec["features"]]
+        return [1, self.spec["channels"], *self.spec["image_size"][::-1]]
 
     def held_out_names(self) -> list[Any]:
         """The files or rows of the validation split, if it was cut from the training split."""

@@ -13,11 +13,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common.accelerator import on_main
+from common.accelerator import on_main, read_card
 from common.data.hub import reason, within_patience
 from common.errors import UserError
 from common.pretrained.backbone import Backbone
 
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50"}  # by third stage's depth, bottleneck
 
@@ -30,6 +31,10 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     Only with `timm` may they be for another architecture than torchvision's ResNets.
     """
     if args.pretrained in (None, "", "none"):
+        return None
+    if is_missing_file(args.pretrained) and hasattr(args, "_stored") and not args.overwrite:
+        stored = on_main(lambda: read_card(args._stored))["options"]  # its checkpoint has every weight
+        vars(args).update({name: stored[name] for name in ("model", "mean", "std")})
         return None
     weights, normalisation, named = on_main(lambda: _read(args.pretrained))
     depth = len({name.split(".")[1] for name in weights if name.startswith("layer3.")})
@@ -48,6 +53,15 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     args.model = found
     vars(args).update({name: each for name, each in normalisation.items() if name not in args.given})
     return weights
+
+
+def is_missing_file(source: str) -> bool:
+    is_hub_id = (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+        and not source.endswith(SUFFIXES)
+        and not source.startswith("runs/")
+    )
+    return not (source == "none" or is_hub_id or Path(source).expanduser().exists())
 
 
 def with_sync_batchnorm(model: nn.Module) -> nn.Module:
@@ -76,12 +90,8 @@ def timm_backbone(name: str, smallest: list[int], magnify: float = 1.0) -> Backb
 
 
 def _import_timm(model: str) -> ModuleType:
-    try:
-        import timm
-    except ImportError:
-        raise UserError(
-            f"the model {model} is none of this script's (see --help). For timm's: pip install timm"
-        ) from None
+    import timm  # slow to import
+
     if not timm.is_model(model):
         raise UserError(f"--model {model} is none of this script's (see --help), and is not in timm.list_models().")
     return timm
@@ -108,7 +118,7 @@ def _read(source: str) -> tuple[Weights, dict[str, list[float]], str | None]:
     path = Path(source).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.suffix in (".safetensors", ".pt", ".pth", ".bin"):
+        if is_missing_file(source):
             raise UserError(f"--pretrained {source}: no such file.")
         path = _download(source)
     try:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from common import accelerator  # its modules seed a script when imported, which must happen in its place
 from common.accelerator import observer
 
 from . import lockstep, values
@@ -100,11 +101,12 @@ class Tracer:
 
     def on_settings(self, settings: Any) -> None:
         if self.orders.only_find_run_dir:
-            self.trace.run_dir = settings.run_dir
+            self.trace.run_dir = settings.run_dir or settings.runs
             raise SystemExit(0)
         if self.orders.micro_batch and settings.micro_batch and not settings.bitwise:
             settings.micro_batch = min(settings.micro_batch, self.orders.micro_batch)
-        if not settings.run_dir.is_relative_to(self.folder):
+        settings.runs = self.folder / "runs"
+        if settings.run_dir and not settings.run_dir.is_relative_to(self.folder):
             settings.run_dir = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
 
     def on_began(self, run: Any) -> None:
@@ -156,6 +158,7 @@ class Tracer:
 
     def on_saved(self, run: Any) -> None:
         if self.place == self.orders.kill_at:
+            run.record.wait_for_save()
             os.kill(os.getpid(), signal.SIGKILL)
 
     def on_batch_loop(self, run: Any) -> None:
@@ -165,6 +168,9 @@ class Tracer:
 
     def on_evaluation(self) -> None:
         self.evaluated_in_step = True
+
+    def on_evaluation_batch(self, micro_batch: Any) -> None:
+        pass
 
     def on_gathered(self, value: Any) -> None:
         frame: Any = inspect.currentframe()
@@ -215,7 +221,7 @@ class Tracer:
         if self.run:
             self.trace.at_end = self.variables()
             loader = self.run.loader
-            if gives_other_samples(loader):
+            if not accelerator.repeats_itself(loader):
                 self.trace.signs.add("own generator")
             if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "common.")):
                 self.trace.signs.add("collate")
@@ -268,15 +274,3 @@ def silence(layers: list[nn.Module]) -> None:
         if isinstance(layer, _BatchNorm) and layer.track_running_stats:
             layer.register_forward_pre_hook(lambda each, _: setattr(each, "training", False))
     nn.functional.dropout = lambda input, *_, **__: input  # type: ignore[assignment]
-
-
-def gives_other_samples(loader: Any) -> bool:
-    """When it is asked again, with the same seeds."""
-    from common.accelerator.batches.probe import (
-        Digests,
-    )  # importing the core seeds a script, which must happen in its place
-
-    try:
-        return Digests(loader.fetcher)[0] != Digests(loader.fetcher)[0]
-    except Exception:  # it can be read only in a worker, or has other keys than numbers
-        return False

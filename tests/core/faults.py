@@ -1,5 +1,7 @@
 """Loops that would give a wrong result. Each function's docstring is part of the message that it must get."""
 
+import time
+
 import torch
 import torch.nn.functional as F
 from habits import fit, mlp, shuffled, table
@@ -93,17 +95,85 @@ def an_iterable_data_set(accelerator):
     accelerator.prepare(DataLoader(torch.utils.data.ChainDataset([])))
 
 
+def with_a_loss(loss):
+    return lambda accelerator: fit(accelerator, mlp(), loss=lambda model, x, y: loss(model(x), y))
+
+
+def a_masked_loss_beside_another(accelerator):
+    """count=n"""
+    with_a_loss(lambda z, y: F.cross_entropy(z, y, ignore_index=0) + z.square().mean())(accelerator)
+
+
+def a_sum_beside_a_mean(accelerator):
+    """scaled or added to other terms"""
+    with_a_loss(lambda z, y: F.cross_entropy(z, y, reduction="sum") + z.square().mean())(accelerator)
+
+
+def a_schedule_times_the_processes(accelerator):
+    """take out the factor num_processes"""
+    optimizer = SGD((net := mlp()).parameters())
+    fit(accelerator, net, optimizer=optimizer, schedulers=[torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 24)])
+
+
+def an_unprepared_optimizer_that_lasts(accelerator):
+    """would learn from each micro-batch by itself"""
+    shift = torch.zeros(2, requires_grad=True)
+    fit(accelerator, mlp(), loss=lambda model, x, y: (model(x) + shift).mean(), after_step=SGD([shift]).step)
+
+
+def a_buffer_of_each_processs_own(accelerator):
+    """the buffer centre differs"""
+    (net := mlp()).register_buffer("centre", torch.zeros(6))
+    fit(accelerator, net, loss=lambda model, x, y: model(x - net.centre.lerp_(x.mean(0), 0.5)).mean())
+
+
+def logging_an_own_score(accelerator, everywhere):
+    test = accelerator.prepare(DataLoader(table(16), 8))
+
+    def score(*_):
+        own = sum(x.sum().item() for x, _ in test)
+        accelerator.wait_for_everyone()
+        if everywhere or accelerator.is_main_process:
+            accelerator.log({"own": own})
+
+    fit(accelerator, mlp(), opening=score)
+
+
+def an_unshared_score_on_the_main_process(accelerator):
+    """'own' was logged after a loop over a prepared loader from which nothing was gathered"""
+    logging_an_own_score(accelerator, everywhere=False)
+
+
+def a_score_that_differs(accelerator):
+    """the logged 'own' differs between the processes"""
+    logging_an_own_score(accelerator, everywhere=True)
+
+
+def a_sum_with_a_padding_sample(accelerator):
+    """some were fed a padding sample"""
+    loader = accelerator.prepare(DataLoader(torch.arange(9.0), 4))
+    accelerator.reduce(sum(accelerator.gather_for_metrics(x).sum() * 0 + x.sum() for x in loader))
+
+
+def a_mean_of_unequal_means(accelerator):
+    """only their sum is exact"""
+    loader = accelerator.prepare(DataLoader(torch.arange(9.0), 9))
+    torch.cat([accelerator.gather_for_metrics(x.mean()) for x in loader]).cpu().mean()
+
+
+def a_list_that_reads_two_ways(accelerator):
+    """use_gather_object=True"""
+    for x in accelerator.prepare(DataLoader(torch.arange(4.0), 4)):
+        accelerator.gather_for_metrics([x, 2 * x])
+
+
 REFUSED = {name: each for name, each in dict(globals()).items() if getattr(each, "__module__", "") == __name__}
-del REFUSED["Stopping"]
+REFUSED = {name: each for name, each in REFUSED.items() if name[0].islower() and each.__doc__}
 
 
 def warned_of(accelerator):
-    net = mlp()
-    net.register_buffer("centre", torch.zeros(6))
-
     def loss(model, x, y):
-        net.centre += x.sum(0)
         accelerator.log({"mine": x.sum()})
         return F.cross_entropy(model(x), y)
 
-    fit(accelerator, net, shuffled(), loss=loss)
+    fit(accelerator, mlp(), shuffled(), loss=loss, opening=lambda *_: accelerator.log({"seconds": time.time()}))

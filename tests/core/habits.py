@@ -76,9 +76,12 @@ def mlp():
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2))
 
 
-def fit(accelerator, net, loader=None, optimizer=None, loss=None, opening=None, after_step=None, **backward):
+def fit(
+    accelerator, net, loader=None, optimizer=None, loss=None, opening=None, after_step=None, schedulers=(), **backward
+):
     optimizer = optimizer or AdamW(net.parameters(), 0.02, eps=1e-3, weight_decay=0.3)
     model, optimizer, loader = accelerator.prepare(net, optimizer, loader or shuffled())
+    schedulers = [accelerator.prepare(each) for each in schedulers]
     for epoch in accelerator.epochs(loader, 3):
         if opening:
             opening(epoch, optimizer)
@@ -86,6 +89,8 @@ def fit(accelerator, net, loader=None, optimizer=None, loss=None, opening=None, 
             accelerator.backward(loss(model, x, y) if loss else F.cross_entropy(model(x), y), **backward)
             optimizer.step()
             optimizer.zero_grad()
+            for scheduler in schedulers:
+                scheduler.step()
             if after_step:
                 after_step()
     accelerator.end_training()
@@ -424,3 +429,26 @@ def k_fold(make):
         net, rows = nn.Linear(6, 2), [row for row in range(50) if row % 2 != fold]
         fit(make(fold=fold), net, DataLoader(Subset(table(50), rows), 8, shuffle=True))
     return net
+
+
+def torchs_own_loss(name, loss):
+    def function(make):
+        return fit(make(), net := mlp(), optimizer=SGD(net.parameters(), 0.05), loss=lambda m, x, y: loss(m(x), x, y))
+
+    function.__name__ = name
+    habit(function)
+
+
+def some_ignored(x, y):
+    return y.masked_fill((x[:, 3] > 0.3) & (x[:, 4] > -1), -100)
+
+
+for name, loss in {
+    "class_weights": lambda z, x, y: F.cross_entropy(z, y, torch.tensor([0.2, 3]), label_smoothing=0.1) / 2,
+    "ignored_targets": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)),
+    "two_heads": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)) + F.nll_loss(z, some_ignored(x, y)),
+    "sums": lambda z, x, y: F.l1_loss(z, x[:, :2], reduction="sum") + F.cross_entropy(z, y, reduction="sum"),
+    "a_sum_over_the_samples": lambda z, x, y: F.mse_loss(z, x[:, :2], reduction="sum") / len(x) + F.nll_loss(z, y),
+    "distillation": lambda z, x, y: 4 * F.kl_div(z, x[:, :2].softmax(1), reduction="batchmean") + F.nll_loss(z, y),
+}.items():
+    torchs_own_loss(name, loss)

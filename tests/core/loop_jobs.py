@@ -50,6 +50,7 @@ def checkpointed_batchnorm(make):
 
 
 BITWISE = [dropout_and_batchnorm, habits.token_losses, habits.sparse_embedding, habits.gradient_accumulation_steps]
+BITWISE.append(habits.HABITS["class_weights"])
 
 
 def run(root, habit, name, kill_at=None, folder=None, **options):

@@ -16,7 +16,8 @@ from habits import fit, mlp, table
 from torch import nn
 from torch.utils.data import DataLoader
 
-from common import Accelerator
+from common import Accelerator, optim
+from common.accelerator.processes.exchange import collectives
 from common.errors import UserError
 
 RULES = {}
@@ -33,7 +34,7 @@ def a_gather_gives_what_one_process_has(make):
         lambda ids: [torch.full((int(each) + 1,), each) for each in ids],  # a tensor for each sample
         lambda ids: [{"boxes": torch.full((2, 4), each)} for each in ids.double()],
         lambda ids: [ids, ids[:, None].double()],
-        lambda ids: [ids, 2 * ids],
+        lambda ids: (ids, 2 * ids),
         lambda ids: Pair(ids.numpy(), [str(each) for each in ids.tolist()]),
         lambda ids: {"flat": ids.repeat_interleave(3), "odd": ids % 2 == 1, "none": None},
         lambda ids: tuple(str(each) * 900 for each in ids.tolist()),
@@ -149,6 +150,75 @@ def a_closure_is_refused_with_micro_batches(make):
             for x, _ in loader:
                 accelerator.backward(model(x).mean())
                 optimizer.step(lambda x=x: accelerator.backward(model(x).mean()))
+
+
+@rule
+def each_process_gets_its_own_running_sums_back(make):
+    def script(number, kill_at=None):
+        accelerator, net, total, shared = make(number, save_every=1), mlp(), torch.zeros(()), torch.zeros(10**5)
+        model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters()), DataLoader(table(24), 6))
+        for _ in accelerator.epochs(loader, 2):
+            for x, _ in loader:
+                if accelerator.updates == kill_at:
+                    return None
+                accelerator.backward(model(x).mean())
+                optimizer.step()
+                total += x.sum()
+                shared += 1
+        accelerator.end_training()
+        return total.item(), shared.sum().item()
+
+    script(0, kill_at=6)
+    assert script(0) == script(0) == script(1)
+
+
+@rule
+def an_evaluation_loaders_length_counts_its_micro_batches(make):
+    (loader := DataLoader(range(25), 12)).micro_batch = 2
+    loader = make().prepare(loader)
+    assert len(loader) == sum(1 for _ in loader) > 3
+
+
+@rule
+def a_training_batch_is_gathered_in_evaluation_mode_too(make):
+    accelerator, counts = make(), []
+
+    def loss(model, x, y):
+        model.eval()
+        counts.append(len(accelerator.gather_for_metrics(y >= 0)))
+        counts.append(len(accelerator.gather_for_metrics(torch.ones(50))))
+        return model.train()(x).mean()
+
+    fit(accelerator, mlp(), DataLoader(table(6), 6), loss=loss)
+    assert counts == [6, 50] * 3
+
+
+@rule
+def a_plain_loss_adds_no_collective(make):
+    counts = []
+    for number, loss in enumerate([F.cross_entropy, lambda z, y: z.mean()]):
+        at = []
+        with mock.patch("common.accelerator.processes.rank_sync.SECONDS_APART", 1e6):
+            loader, after_step = DataLoader(table(60), 6), lambda at=at: at.append(collectives())
+            fit(make(number), mlp(), loader, loss=lambda m, x, y, f=loss: f(m(x), y), after_step=after_step)
+        counts.append(at[8] - at[5])
+    assert counts[0] == counts[1] == 3 * (PartialState().num_processes > 1)
+
+
+@rule
+def muon_keeps_unlike_machines_together(make):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Unflatten(1, (6, 1, 1)), nn.Conv2d(6, 4, 1), nn.Conv2d(4, 2, 1), nn.Flatten())
+    exact, error = optim.orthogonalise, 1 + 1e-5 * PartialState().process_index
+    with mock.patch.object(optim, "orthogonalise", lambda *given: exact(*given) * error):
+        fit(make(), net, optimizer=optim.Muon(net.parameters()))
+    assert len(set(gather_object([net[1].weight.sum().item()]))) == 1
+
+
+@rule
+def the_timeout_is_the_one_asked_for(make):
+    if make().num_processes > 1:
+        assert torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds == 600
 
 
 def main(root):

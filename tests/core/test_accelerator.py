@@ -52,10 +52,11 @@ def test_a_config_file_names_the_folder_and_another_value_is_refused(tmp_path):
     assert list((tmp_path / "runs").iterdir()) == [folder]
     assert "lr is 0.2, but 0.1" in refusal(fit, Accelerator(run_dir=folder, config=config | {"lr": 0.2}), mlp())
     other_batch = DataLoader(table(25), 7)
-    assert "batch size is 7, but 8" in refusal(fit, Accelerator(run_dir=folder, config=config), mlp(), other_batch)
+    assert "global batch is 7, but 8" in refusal(fit, Accelerator(run_dir=folder, config=config), mlp(), other_batch)
 
 
 def test_the_default_config_is_the_command_without_its_folder(monkeypatch, tmp_path):
+    (tmp_path / "mine.py").touch()
     for name in "first", "moved":
         monkeypatch.setattr(sys, "argv", ["mine.py", "--lr=1", "--out", name])
         fit(Accelerator(run_dir=name), mlp())
@@ -93,9 +94,9 @@ for epoch in accelerator.epochs(loader, 1):
 def test_a_copy_of_the_core_stands_alone_seeds_a_script_that_does_not_and_misses_end_training(tmp_path):
     shutil.copytree(ROOT / "common/accelerator", "my_core")
     (tmp_path / "mine.py").write_text("import sys; sys.modules['common'] = None" + SCRIPT)
-    output = run([sys.executable, "mine.py"], tmp_path / "log")
+    output = run([sys.executable, "mine.py"], tmp_path / "log", status=1)
     assert f"drew {torch.rand(1, generator=torch.Generator().manual_seed(0)).item()} 0.5488" in output
-    assert "end_training() was not called" in output
+    assert "end_training() was not called" in output and list(tmp_path.glob("runs/*/checkpoints/step-*"))
 
 
 def test_no_micro_batch_is_empty_and_every_sample_weighs_one():

@@ -18,7 +18,8 @@ from common import Accelerator, tools
 from common.accelerator.processes import launch
 from common.cli.compare import compare
 
-FLAGS = "--limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2 --val-fraction 0.1"
+FLAGS = "--global-batch-size 8 --limit-train 40 --limit-eval 20 --epochs 3 --optimizer adam --lr 0.05 --log-every 2"
+FLAGS += " --val-fraction 0.1"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_pruning_deletes_only_what_we_wrote(interrupted):
     ("flags", "named"),
     [
         ("--lr 0.5", "--lr is 0.5, but 0.05"), ("--seed 1", "--seed"), ("--model linear", "--model"),
-        ("--global-batch-size 4", "global batch is 8"), ("--batch-size 4", "global batch is 8"),
+        ("--global-batch-size 4", "global batch is 4, but 8"),
         ("--limit-train 39", "--limit-train"), ("--epochs 1", "has done 10 steps"),
     ],
 )  # fmt: skip
@@ -169,13 +170,15 @@ def test_the_best_weights_are_those_of_the_best_validation_score(tmp_path):
         assert int(weights.metadata()["step"]) == best["step"] < 35
 
 
-def test_the_default_folder_follows_the_experiment():
-    def folder(flags):
-        return parse("fashion_mnist", flags).output_dir
+def test_the_default_folder_follows_the_experiment(in_tmp_path_without_reports):
+    def folders(*flags):
+        for each in flags:
+            script("regression").main(parse("regression", "--limit-train 32 --limit-eval 4 --epochs 1", each))
+        return len(os.listdir("runs"))
 
-    assert folder("") == folder("--epochs 9 --checkpoint-period 2 --lr 0.001") == folder("--max-steps 3")
-    different = ["", "--lr 0.1", "--seed 1", "--data synthetic", "--recipe fast", "--recipe fast --epochs 99"]
-    assert len(set(map(folder, different))) == len(different)
+    assert folders("", "--score-period 2", "--best-by min:mae", "--epochs 2 --checkpoint-period 2 --lr 0.001") == 1
+    assert folders("--lr 0.1", "--seed 1", "--schedule cosine", "--schedule cosine --epochs 2", "--max-steps 1") == 6
+    assert folders("--output-dir .") == 6 and os.path.exists("results.json")
 
 
 def test_tensorboard_continues_across_a_resume(tmp_path):
@@ -248,9 +251,11 @@ def test_a_run_ends_without_its_cache_and_a_stopped_one_predicts(tmp_path, monke
 
 def test_bitwise_keeps_its_passes_and_needs_them_named(tmp_path, capsys):
     train("regression", tmp_path, FLAGS, flags := "--bitwise --global-batch-size 8 --batch-size 3")
-    assert "--batch-size is 4, but 3" in refusal(train, "regression", tmp_path, FLAGS, flags, "--batch-size 4")
+    assert "passes of 4, but on, with passes of 3" in refusal(
+        train, "regression", tmp_path, FLAGS, flags, "--batch-size 4"
+    )
     with pytest.raises(SystemExit):
-        parse("regression", "--bitwise")
+        parse("fashion_mnist", "--bitwise")
     assert "needs both" in capsys.readouterr().err
 
 
@@ -274,8 +279,7 @@ def test_changed_weights_are_noticed_and_rewritten_beside_a_copy(finished, tmp_p
     content = path.read_bytes()
     path.write_bytes(changed := content[:-1] + bytes([content[-1] ^ 1]) * (change == "flipped"))
     if change == "flipped":
-        assert "unknown step" in tools.read_weights(path.parent, best=False)[1]
-        assert "not the file that this run wrote" in capsys.readouterr().err
+        assert "fails its checksum" in refusal(tools.read_weights, path.parent, False)
     else:
         assert "Run the training command again" in refusal(tools.read_weights, path.parent, False)
     train("regression", path.parent, FLAGS)
@@ -287,7 +291,7 @@ def test_changed_best_weights_are_noticed(finished, tmp_path, capsys):
     path = shutil.copytree(finished, tmp_path / "run") / "best.safetensors"
     assert f"step {results(finished)['best_step']}" in tools.read_weights(path.parent, best=True)[1]
     path.write_bytes((content := path.read_bytes())[:-1] + bytes([content[-1] ^ 1]))
-    assert "unknown step" in tools.read_weights(path.parent, best=True)[1]
+    assert "fails its checksum" in refusal(tools.read_weights, path.parent, True)
 
 
 def test_what_only_concerns_scoring_may_change_on_a_resume(finished, interrupted):

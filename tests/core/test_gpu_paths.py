@@ -1,6 +1,8 @@
 """What of the GPU path the pretended GPUs in tests/pretend cannot show: switches, restarts and NCCL's messages."""
 
 import copy
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -10,12 +12,17 @@ import timm
 import torch
 from habits import fit, mlp, shuffled
 from helpers import free_port, parse, refusal, train
+from made_data import noise, save
+from PIL import Image
 
 from common import Accelerator, pretrained
+from common.accelerator import errors
 from common.accelerator.processes import launch
 from common.accelerator.processes.watch import watch
 from common.accelerator.saving.state import placed_like
 from common.accelerator.steps.batchnorm import Statistics, tracking_layers
+from common.accelerator.steps.gradients import has_compiled
+from common.data import own_size
 from common.optim import build_optimizer
 from common.tools import as_saved
 
@@ -58,6 +65,7 @@ def test_gpu_settings(monkeypatch, capsys, bitwise):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
     try:
+        errors.warned_of.clear()
         launch.check_gpus()
         launch.tune_gpus(bitwise)
         assert "7 of this machine's 8 GPUs are idle" in capsys.readouterr().err
@@ -166,3 +174,60 @@ def test_fp16_on_a_cpu_is_recorded_as_the_float32_that_it_is(tmp_path, monkeypat
 def test_workers_are_forked_whatever_pythons_default():
     loader = Accelerator().prepare(shuffled(num_workers=1))
     assert loader.idle_shards[0].loader.multiprocessing_context.get_start_method() == "fork"
+
+
+def test_gpus_that_torch_cannot_use_stop_the_run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert "driver may be too old" in refusal(Accelerator)
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_mean_over_many_pixels_does_not_overflow_fp16_and_a_skipped_step_holds_no_schedule_back(tmp_path, tells):
+    accelerator, net, largest = Accelerator(run_dir=tmp_path, micro_batch=2), torch.nn.Conv2d(1, 2, 1), []
+    accelerator.scaler = torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    loader = torch.utils.data.DataLoader(torch.randn(8, 1, 64, 64), 4)
+    model, optimizer, loader, scheduler = accelerator.prepare(net, optimizer, loader, scheduler)
+    for _ in accelerator.epochs(loader, 1):
+        for x in loader:
+            (logits := model(x)).register_hook(lambda gradient: largest.append(gradient.sum((0, 2, 3)).abs().max()))
+            loss = torch.nn.functional.cross_entropy(logits, torch.ones(2, 64, 64).long())
+            accelerator.backward(loss, count=2 * 64 * 64 if tells else None)
+            if accelerator.sync_gradients and not accelerator.updates:
+                net.bias.grad.fill_(torch.inf)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    assert max(largest) < torch.finfo(torch.float16).max and scheduler.scheduler.last_epoch == 2
+
+
+@pytest.mark.parametrize("way", [torch.nn.Module.compile, torch.compile])
+def test_compiling_is_noticed_in_any_way(monkeypatch, way):
+    monkeypatch.setitem(torch._dynamo.utils.counters["stats"], "unique_graphs", 0)
+    torch._dynamo.reset()
+    net = Doubling()
+    assert not has_compiled()
+    compiled = way(net, backend="eager")
+    (net if compiled is None else compiled)(torch.ones(1, 2))
+    assert has_compiled()
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def test_a_resampled_position_embedding_is_not_trained():
+    backbone = pretrained.timm_backbone("vit_tiny_patch16_224", [32, 32])
+    assert [name for name, each in backbone.named_parameters() if not each.requires_grad] == ["model.model.pos_embed"]
+
+
+def test_loader_workers_outlive_ctrl_c_on_a_mac():
+    code = "import os, signal, sys; from common.accelerator import obey_only_parent; sys.platform = 'darwin'; "
+    subprocess.run([sys.executable, "-c", code + "obey_only_parent(); os.kill(os.getpid(), signal.SIGINT)"], check=True)
+
+
+def test_reading_an_image_leaves_pillows_guard_on(tmp_path):
+    own_size(save(tmp_path / "a.png", noise(0)))
+    assert Image.MAX_IMAGE_PIXELS

@@ -103,9 +103,9 @@ def test_what_would_be_wrong_is_refused_on_each_process(root, name):
     assert checkpoint_steps(folder) == ([4] if "step 8" in REFUSED[name].__doc__ else [])
 
 
-def test_a_buffer_and_logged_values_that_differ_get_one_warning_each(root):
+def test_a_steps_own_value_gets_one_warning_and_a_timing_none(root):
     said = json.loads((root / "2/report-0.json").read_text())["warnings"]
-    assert (said.count("the buffer centre differs"), said.count("logged values differ")) == (1, 1)
+    assert said.count("Warning") == said.count("of its own batch") == 1
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

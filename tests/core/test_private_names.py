@@ -33,7 +33,7 @@ def test_accelerate_keeps_the_forward_method_that_autocast_wraps():
 
 
 def test_a_compiled_module_leads_back_and_dynamo_has_its_switch():
-    assert torch.compile(model := nn.Linear(1, 1))._orig_mod is model and torch._dynamo.config.optimize_ddp
+    assert torch.compile(model := nn.Linear(1, 1))._orig_mod is model and hasattr(torch._dynamo.config, "optimize_ddp")
 
 
 def test_ddps_reducer_can_be_armed_and_regrouped():
@@ -84,3 +84,10 @@ def test_many_tensors_are_copied_in_one_call():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 def test_onednn_has_its_linear_layer():
     assert torch.ops.mkldnn._linear_pointwise(torch.ones(1, 3), torch.ones(2, 3), None, "none", [], "").sum() == 6
+
+
+def test_a_loss_leaves_its_reduction_and_its_total_weight_in_the_graph():
+    logits, labels = torch.zeros(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
+    node = nn.functional.cross_entropy(logits, labels, torch.tensor([1.0, 4])).grad_fn
+    assert (node._saved_total_weight, node._saved_reduction) == (5, 1)
+    assert nn.functional.mse_loss(logits, logits, reduction="sum").grad_fn._saved_reduction == 2

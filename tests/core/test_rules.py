@@ -20,11 +20,7 @@ from torch.utils.data import DataLoader
 
 from common import Accelerator
 
-
-@pytest.fixture(autouse=True)
-def in_tmp_path_without_reports(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common.accelerator.display.report.draw_report", lambda *_: b"")
+pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 
 
 class Killed(Exception):
@@ -122,13 +118,10 @@ def test_a_key_that_may_change_is_recorded_and_keeps_the_default_folder(tmp_path
     assert "width is 9, but 8" in message and "may_change" in message
 
 
-def test_another_learning_rate_is_refused_and_other_samples_are_named(capsys):
+def test_another_learning_rate_and_other_samples_are_named():
     trained()
     assert "is 0.2, but 0.1" in refusal(lambda: trained(rate=0.2))
-    trained()
-    assert "other samples" not in capsys.readouterr().err
-    trained(data=table(32, seed=1))
-    assert "other samples" in capsys.readouterr().err
+    assert "other samples" in refusal(lambda: trained(data=table(32, seed=1)))
 
 
 def test_the_probe_leaves_the_data_set_as_it_is():
@@ -149,21 +142,17 @@ class Best:
     history: list = dataclasses.field(default_factory=list)
 
 
-def test_plain_data_is_restored_in_place_and_what_is_not_saved_is_named_once(capsys):
+def test_registered_plain_data_is_restored_in_place():
     def script(kill_at=None):
         accelerator, model, optimizer, loader = prepared(save_every=1)
         best, space, counts = Best(), SimpleNamespace(steps=0), {"inner": {"steps": 0}}
         history, inner = best.history, counts["inner"]
         accelerator.register_for_checkpointing(best, space, counts)
-        done, constant, epoch, teacher, head = 0, 5, 9, mlp(), model[2]
         for epoch in accelerator.epochs(loader, 3):
-            total = 0
             for batch in loader:
-                total += step(accelerator, model, optimizer, batch, kill_at).item() * constant
-                done += 1
+                step(accelerator, model, optimizer, batch, kill_at)
                 space.steps += 1
                 inner["steps"] += 1
-                teacher[2].bias.data += head.bias.data
             best.score = epoch
             history.append(epoch)
         accelerator.end_training()
@@ -171,20 +160,15 @@ def test_plain_data_is_restored_in_place_and_what_is_not_saved_is_named_once(cap
 
     with pytest.raises(Killed):
         script(kill_at=7)
-    assert "does not restore" not in capsys.readouterr().err
     assert script() == (Best(2, [0, 1, 2]), 12, {"inner": {"steps": 12}})
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "does not restore" in line)
-    assert sorted(warning.split("them: ")[1].split(".")[0].split(", ")) == ["done", "teacher", "total"]
 
 
-def test_hooks_load_state_and_an_unprepared_optimizer_are_named(tmp_path, capsys):
+def test_load_state_is_named_and_one_process_may_leave_an_optimizer_unprepared(tmp_path, capsys):
     accelerator, scale = Accelerator(run_dir="run", config={}), torch.nn.Parameter(torch.ones(()))
-    accelerator.register_save_state_pre_hook(print)
     with mock.patch("accelerate.Accelerator.load_state"):
         accelerator.load_state("somewhere")
     fit(accelerator, mlp(), loss=lambda model, x, y: scale * model(x).mean(), after_step=SGD([scale], 0.1).step)
-    said = capsys.readouterr().err
-    assert all(said.count(each) == 1 for each in ("the hook print", "load_state brings", "(SGD) steps, but was not"))
+    assert capsys.readouterr().err.count("load_state brings") == 1
     assert scale != 1 and results(tmp_path / "run")["steps"] == 12
 
 
@@ -240,7 +224,6 @@ def test_loops_that_cannot_work_get_their_true_cause(capsys):
         next(kept := iter(loader))
         assert "fetch them ahead" in refusal(next, kept)
     accelerator, model, optimizer, loader = prepared("freed", micro_batch=2)
-    assert sum(1 for _ in loader) > len(loader) and "more than len(loader) times" in capsys.readouterr().err
     accelerator.free_memory()
     assert "free_memory" in refusal(accelerator.epochs, loader, 1)
 
@@ -263,7 +246,8 @@ def test_secrets_reach_no_file_or_message_and_may_change(tmp_path, monkeypatch, 
     said = "".join(capsys.readouterr()) + message
     written = b"".join(each.read_bytes() for each in tmp_path.glob("runs/**/*") if each.is_file()) + said.encode()
     assert "already finished" in said and "max_tokens" in message and b"[PAD]" in written
-    assert not any(each in written for each in (b"hf_abcdef", b"hf_other", b"k-123456", b"20241231", b"hunter22"))
+    supplied = [b"hf_abcdef", b"hf_other", b"k-123456", *[b"20241231", b"hunter22"] * (given_as == "config")]
+    assert not any(each in written for each in supplied) and written.count(b"<secret>") >= len(supplied)
 
 
 def test_importing_undoes_no_seed_and_seeds_the_rest():
@@ -279,14 +263,3 @@ def test_importing_undoes_no_seed_and_seeds_the_rest():
         expected = [random.Random(seeds[0]).random(), np.random.RandomState(seeds[1]).rand()]
         expected.append(torch.rand(1, generator=torch.Generator().manual_seed(seeds[2])).item())
         assert list(map(float, process.communicate()[0].split())) == expected
-
-
-def test_another_setting_of_a_scheduler_is_named(capsys):
-    for number, gamma in enumerate([0.5, 0.5, 0.9]):
-        accelerator, model, optimizer, loader = prepared()
-        accelerator.prepare(lr_scheduler.StepLR(optimizer, 2, gamma))
-        for _ in accelerator.epochs(loader, 1):
-            for batch in loader:
-                step(accelerator, model, optimizer, batch)
-        accelerator.end_training()
-        assert ("a scheduler has other settings" in capsys.readouterr().err) == (number == 2)

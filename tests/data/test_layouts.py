@@ -51,7 +51,7 @@ def test_a_known_layout_needs_only_its_folder(tmp_path, wrapper, image, mask, ex
     write_pairs(tmp_path / wrapper, image, mask)
     data = masks(tmp_path)
     assert sizes(data) == expected
-    for name, mask in zip(data.train._names(), data.train.arrays["targets"][data.train.rows]):
+    for name, mask in zip(data.train.names(), data.train.arrays["targets"][data.train.rows]):
         number = int(name.rpartition("/")[2][0])
         assert (mask == stripes(0, 1, *[0] * (number % 3))).all()
 
@@ -62,7 +62,7 @@ def test_vocs_lists_give_the_splits_and_its_other_photos_are_passed_over(tmp_pat
     (lists := tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
     for name, text in {"train": "0 1 2", "val": "3 4", "trainval": "0 1 2 3 4"}.items():
         (lists / f"{name}.txt").write_text(text.replace(" ", "\r\n"))
-    assert masks(tmp_path).evaluation[0]._names() == ["JPEGImages/3.jpg", "JPEGImages/4.jpg"]
+    assert masks(tmp_path).evaluation[0].names() == ["JPEGImages/3.jpg", "JPEGImages/4.jpg"]
     assert sizes(masks(tmp_path)) == [3, 2]
 
 

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from helpers import parse, refusal, train
 
+from common.accelerator import formats
 from common.data import load_table
 from common.data.tables import numbers
 
@@ -189,7 +190,9 @@ def test_in_a_column_of_text_na_and_none_are_values_and_in_numbers_gaps(tmp_path
 
 
 def test_a_stored_run_keeps_its_reading_of_na(tmp_path):
-    (tmp_path / "results.json").write_text('{"steps": 1, "options": {}, "reading": 2}')
-    rows = [[["NA", "EU", "AS"][n % 3], str(n)] for n in range(30)]
-    (region,) = load(tmp_path, text([["region", "price"], *rows]), f"--output-dir {tmp_path}").spec["columns"]
-    assert region["categories"] == ["as", "eu"]
+    (tmp_path / "t.csv").write_text(
+        text([["region", "price"], *([["NA", "EU", "AS"][n % 3], str(n)] for n in range(30))])
+    )
+    args = parse("regression", "--target price --data", tmp_path / "t.csv")
+    args.reader_settings = formats.READER_SETTINGS[2]
+    assert load_table(args).spec["columns"][0]["categories"] == ["as", "eu"]

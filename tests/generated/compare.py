@@ -21,6 +21,7 @@ from helpers import logged, results  # noqa: E402
 from loop import Features, Plain, train  # noqa: E402
 
 from common import Accelerator  # noqa: E402
+from common.errors import UserError  # noqa: E402
 
 SIZES = 1, 2, 3
 
@@ -40,7 +41,11 @@ def run_loop(root, seed, name, kill_at=None):
         mock.patch("os.fsync", lambda descriptor: may_die() or fsync(descriptor)),
         mock.patch("common.accelerator.display.report.draw_report", return_value=b""),
     ):
-        held = train(features, accelerator, may_die)
+        try:
+            held = train(features, accelerator, may_die)
+        except UserError as error:
+            (root / f"stopped-{seed}").write_text(error.message)
+            return
     if accelerator.is_last_process:
         torch.save(held, accelerator.run_dir.with_suffix(f".{len(list(accelerator.run_dir.parent.glob(f'{name}.*')))}"))
     if accelerator.is_main_process:
@@ -90,6 +95,7 @@ def compare(root, seeds):
         ours = [seed for seed in seeds if SIZES[seed % 3] == size]
         statuses = in_group(size, log, *(functools.partial(run_loop, root, seed, f"on-{size}") for seed in seeds))
         assert not any(statuses), log.read_text()[-3000:]
+        ours = [seed for seed in ours if not (root / f"stopped-{seed}").exists()]
         for seed in ours:
             chances = int((root / str(seed) / f"chances-on-{size}").read_text())
             rng = random.Random(seed)
@@ -100,6 +106,9 @@ def compare(root, seeds):
         assert not twice or not any(in_group(size, log, *twice)), log.read_text()[-3000:]
     mismatches = []
     for seed in seeds:
+        if (stop := root / f"stopped-{seed}").exists():
+            mismatches.append(f"false stop in seed {seed}: {Features.drawn(seed)}\n{stop.read_text()}")
+            continue
         try:
             check(root, seed)
         except (AssertionError, ValueError) as error:
@@ -114,7 +123,8 @@ def main(count, first=0):
         seeds = range(start, min(start + 30, first + count))
         with contextlib.ExitStack() as cleanup:
             mismatches += compare(Path(cleanup.enter_context(tempfile.TemporaryDirectory())), seeds)
-        print(f"{seeds.stop - first} loops, {len(mismatches)} mismatches", flush=True)
+        stops = sum(each.startswith("false stop") for each in mismatches)
+        print(f"{seeds.stop - first} loops, {len(mismatches) - stops} mismatches, {stops} false stops", flush=True)
     sys.exit("\n\n".join(mismatches) or None)
 
 

@@ -4,9 +4,11 @@ The same code runs under `common.Accelerator` and under `Plain`, which is PyTorc
 """
 
 import dataclasses
+import itertools
 import math
 import random
 import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +18,18 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 # Each fault, with the features under which it changes the result.
 FAULTS = {
-    "counter": {},
+    "hidden_counter": {},
     "schedule_times_processes": {"scheduler": "update"},
-    "unsaved_scheduler": {"scheduler": "closing"},
-    "unsaved_ema": {"ema": True},
-    "ema_in_each_micro_batch": {"ema": True, "micro_batch": 2, "bitwise": False},
-    "no_count": {"loss": "tokens", "bitwise": False},
-    "sum_as_mean": {"loss": "sum", "bitwise": False},
-    "ungathered_score": {"bitwise": False, "micro_batch": None},
-    "unsaved_history": {},
-    "mixing_collate": {"bitwise": False, "micro_batch": None},
-    "needs_last_epoch": {},
+    "ema_in_each_micro_batch": {"ema": True, "micro_batch": 2},
+    "own_mean_over_tokens": {"loss": "tokens"},
+    "own_sum": {"loss": "sum"},
+    "own_sum_under_bitwise": {"loss": "sum", "bitwise": True, "micro_batch": 2},
+    "own_mean_under_bitwise": {"loss": "tokens", "bitwise": True, "micro_batch": 2},
+    "contrastive_under_bitwise": {"loss": "mean", "bitwise": True, "micro_batch": 3},
+    "ungathered_score": {},
+    "printed_score": {},
+    "written_score": {},
+    "mixing_collate": {},
 }
 
 
@@ -51,6 +54,9 @@ class Features:
     training_accuracy: bool
     ending: str
     save_every: int | None
+    registers: bool  # or leaves its scheduler, EMA and history in plain variables
+    tells_reduction: bool
+    counts: bool  # its loss follows a counter of its own
     fault: str | None = None
 
     @classmethod
@@ -64,7 +70,7 @@ class Features:
             accumulation=pick([1, 1, 2, 3]),
             micro_batch=pick([None, None, 2, 3]),
             bitwise=pick([False, False, True]),
-            loss=pick(["mean", "sum", "tokens"]),
+            loss=pick(["mean", "sum", "tokens", "weighted"]),
             clipping=pick([None, "norm", "value", "torch"]),
             zeroing=pick(["after", "before", "model", "zeros after", "zeros before"]),
             optimizers=pick(["sgd", "adamw", "two", "slow"]),
@@ -76,6 +82,9 @@ class Features:
             training_accuracy=pick([False, True]),
             ending=pick(["epochs", "epochs", "max_updates", "break batches", "break epochs", "break both"]),
             save_every=pick([None, 1, 2, 5]),
+            registers=pick([False, False, True]),
+            tells_reduction=pick([False, False, True]),
+            counts=pick([False, True]),
             fault=fault,
         )
         features = dataclasses.replace(features, **FAULTS.get(fault, {}))
@@ -122,13 +131,15 @@ class Plain:
             if self.updates == self.max_updates:
                 return
 
-    def backward(self, loss, count=None, reduction=None):
-        self.losses.append((loss, count))
+    def backward(self, loss, count=None, reduction=None, per_sample=1):
+        """`per_sample` is how many targets, by weight, a loss of torch's is a mean over for each sample."""
+        self.losses.append((loss, count, per_sample))
         if self.sync_gradients:
             if count is None:
-                total = sum(loss for loss, _ in self.losses) / self.accumulation
+                mean = sum(each for *_, each in self.losses) / len(self.losses)
+                total = sum(loss * each / mean for loss, _, each in self.losses) / self.accumulation
             else:
-                total = sum(loss * count for loss, count in self.losses) / sum(count for _, count in self.losses)
+                total = sum(loss * count for loss, count, _ in self.losses) / sum(count for _, count, _ in self.losses)
             total.backward()
             self.losses = []
 
@@ -205,13 +216,32 @@ def make_scheduler(features, optimizer, processes):
 
 
 def backward(features, accelerator, logits, targets, factor):
+    fault = features.fault or ""
+    if fault.startswith("own_"):
+        each = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
+        loss = each.sum() if "sum" in fault else each[targets >= 0].mean()
+    elif fault.startswith("contrastive"):
+        loss = F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
+    if fault.startswith(("own_", "contrastive")):
+        accelerator.backward(loss)
+        return loss
+    count = None
     if features.loss == "tokens":
         count = (targets >= 0).sum()
-        loss = factor * F.cross_entropy(logits.transpose(1, 2), targets)
-        accelerator.backward(loss, count=None if features.fault == "no_count" else count)
+        loss = F.cross_entropy(logits.transpose(1, 2), targets, label_smoothing=0.1 * features.ema)
+    elif features.loss == "weighted":
+        weights = torch.tensor([0.3, 2.0]).to(logits.device)
+        count = weights[targets[:, 0]].sum()
+        loss = F.cross_entropy(logits[:, 0], targets[:, 0], weights)
     else:
-        loss = factor * F.cross_entropy(logits[:, 0], targets[:, 0], reduction=features.loss)
-        accelerator.backward(loss, reduction="mean" if features.fault == "sum_as_mean" else features.loss)
+        loss = F.cross_entropy(factor * logits[:, 0], targets[:, 0], reduction=features.loss)
+    loss = loss if count is None else factor * loss
+    if features.tells_reduction:
+        accelerator.backward(loss, count=count, reduction="sum" if features.loss == "sum" else "mean")
+    elif isinstance(accelerator, Plain) and count is not None:
+        accelerator.backward(loss, per_sample=count / len(targets))
+    else:
+        accelerator.backward(loss)
     return loss
 
 
@@ -235,10 +265,16 @@ def zero_gradients(features, model, optimizers):
 def evaluate(features, accelerator, model, loader):
     model.eval()
     losses = []
+    own = 0
     for inputs, targets in loader:
         each = F.cross_entropy(model(inputs)[:, 0], targets[:, 0], reduction="none")
         losses.append(each if features.fault == "ungathered_score" else accelerator.gather_for_metrics(each))
+        own += (each < 0.7).sum().item()
     model.train()
+    if features.fault == "printed_score":
+        accelerator.print(f"accuracy: {own / 13:.3f}")
+    if features.fault == "written_score" and accelerator.is_main_process:
+        Path("accuracy.txt").write_text(f"{own}\n")
     return torch.cat(losses).mean().item()
 
 
@@ -254,15 +290,17 @@ def train(features, accelerator, may_die=lambda: None):
     )
     if features.scheduler == "update":
         scheduler, _ = accelerator.prepare(scheduler, None)
-    elif fault != "unsaved_scheduler":
+    elif features.registers:
         accelerator.register_for_checkpointing(scheduler)
     ema = {name: each.detach().clone() for name, each in net.named_parameters()}
     held = {"best": math.inf, "right": 0, "seen": 0, "history": []}
-    history = [] if fault == "unsaved_history" else held["history"]
-    accelerator.register_for_checkpointing(held, *[ema] * (fault != "unsaved_ema"))
+    history = held["history"]
+    if features.registers:
+        accelerator.register_for_checkpointing(held, ema)
     per_epoch = math.ceil(len(loader) / features.accumulation)
     budget = 2 * per_epoch + (per_epoch + 1) // 2
     counter = 0
+    hidden = itertools.count().__next__
     if features.peek == "before":
         next(iter(loader))
     accelerator.log({"loss": evaluate(features, accelerator, model, validation)}, split="validation")
@@ -282,7 +320,7 @@ def train(features, accelerator, may_die=lambda: None):
             if acts and "before" in features.zeroing:
                 zero_gradients(features, model, optimizers)
             logits = model(inputs)
-            loss = backward(features, accelerator, logits, targets, 1 + counter / 8)
+            loss = backward(features, accelerator, logits, targets, 1 + counter / 32)
             may_die()
             if features.training_accuracy:
                 with torch.no_grad():
@@ -304,7 +342,7 @@ def train(features, accelerator, may_die=lambda: None):
                     ema[name].lerp_(each.detach(), 0.1)
             if not accelerator.sync_gradients:
                 continue
-            counter += fault == "counter"
+            counter = hidden() if fault == "hidden_counter" else counter + features.counts
             if features.optimizers == "slow" and accelerator.updates % 3 == 0:
                 optimizers[1].step()
                 optimizers[1].zero_grad()
@@ -331,12 +369,17 @@ def train(features, accelerator, may_die=lambda: None):
         if features.ending == "break epochs" and epoch == 2:
             break
     may_die()
-    if fault == "needs_last_epoch":
-        print(epoch)
     accelerator.log({"best": held["best"], "mean": sum(history) / max(1, len(history))})
     accelerator.end_training()
     rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
-    return {"weights": net.state_dict(), "ema": ema, "held": held, "rates": rates, "updates": accelerator.updates}
+    return {
+        "weights": net.state_dict(),
+        "ema": ema,
+        "held": held,
+        "rates": rates,
+        "updates": accelerator.updates,
+        "epoch": epoch,
+    }
 
 
 def accelerator_has_stepped(accelerator):

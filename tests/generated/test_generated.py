@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 
 
 def test_they_give_what_plain_pytorch_gives_at_any_size_and_after_a_kill(tmp_path):
-    assert "3 loops, 0 mismatches" in run([sys.executable, HERE / "compare.py", "3"], tmp_path / "log")
+    assert "3 loops, 0 mismatches, 0 false stops" in run([sys.executable, HERE / "compare.py", "3"], tmp_path / "log")
 
 
 @pytest.mark.slow

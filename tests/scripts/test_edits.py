@@ -1,14 +1,10 @@
 """Copies of the scripts, edited as users edit them."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 from helpers import logged, parse, refusal, rewind, script_file, train, weight_gap
 from PIL import Image
 from safetensors.torch import load_file
-
-from common.accelerator.record import provenance
 
 SHORT = "--limit-train 32 --limit-eval 9 --global-batch-size 8 --epochs 3 --log-every 1"
 REGRESSION = script_file("regression")
@@ -36,30 +32,25 @@ def test_a_changed_model_is_refused_everywhere_and_nothing_is_touched(edited, tm
     assert snapshot(finished) | snapshot(stopped) == before
     predictor.main(parse("predict", finished, table, "--allow-changed-model --output", tmp_path / "o.csv"))
     assert train(tanh, stopped, SHORT, "--allow-changed-model")["resumed_from_step"] == 8
-    assert capsys.readouterr().err.count("the model differs") == 2
     assert len(list(stopped.glob("source/regression*.py"))) == 2
 
 
-def test_any_other_edit_gets_a_warning_on_a_finished_run_too(edited, tmp_path, capsys):
-    outcome = train(edited(REGRESSION), tmp_path / "run", SHORT)
+def test_an_edited_loss_is_another_run_whose_old_weights_still_predict(edited, tmp_path):
+    (table := tmp_path / "new.csv").write_text(",".join(f"x{n}" for n in range(20)) + "\n" + ",".join("1" * 20))
+    outcome = train(edited(REGRESSION), folder := tmp_path / "run", flags := f"{SHORT} --model ensemble")
     assert "regression.py --output-dir" in outcome["command"] and outcome["working_folder"] and "git_commit" in outcome
-    assert (tmp_path / "run/source/regression.py").read_text() == script_file("regression").read_text()
-    train(edited(REGRESSION, more="# an edit"), tmp_path / "run", SHORT)
-    assert "regression.py has changed" in capsys.readouterr().err
+    assert (folder / "source/regression.py").read_text() == script_file("regression").read_text()
+    assert train(edited(REGRESSION, more="# a comment"), folder, flags) == outcome
+    assert "regression.py has been edited" in refusal(train, edited(REGRESSION, ("mse_loss", "l1_loss")), folder, flags)
+    predictor, command = edited(script_file("predict")), parse("predict", folder, table, "--output", tmp_path / "o.csv")
+    predictor.main(command)
+    edited(REGRESSION, ("F.relu(layer", "torch.tanh(layer"))
+    assert "no longer gives its stored output" in refusal(predictor.main, command)
 
 
-def test_an_upgrade_that_changes_a_librarys_layers_is_no_refusal(edited, tmp_path, monkeypatch, capsys):
+def test_a_layer_that_a_library_has_changed_is_named(edited, tmp_path, monkeypatch):
     train(module := edited(REGRESSION), tmp_path / "run", SHORT)
     monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
-    monkeypatch.setattr("common.accelerator.record.provenance.version", lambda name: "99")
-    assert train(module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)["resumed_from_step"] == 8
-    assert "is ReLU6, but was ReLU" in capsys.readouterr().err
-
-
-def test_an_upgrade_of_another_library_excuses_no_changed_layer(edited, tmp_path, monkeypatch):
-    train(module := edited(REGRESSION), tmp_path / "run", SHORT)
-    monkeypatch.setattr(torch.nn, "ReLU", torch.nn.ReLU6)
-    monkeypatch.setattr(provenance, "version", lambda name: "99" if name == "pillow" else version(name))
     assert "is ReLU6, but was ReLU" in refusal(train, module, rewind(tmp_path / "run", tmp_path / "later", 8), SHORT)
 
 

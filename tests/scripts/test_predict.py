@@ -85,7 +85,7 @@ def test_segmentation_is_scored_and_predicted_at_each_images_own_size(tmp_path, 
         scores["miou"]
     )
     assert "overwrite" in refusal(predict, run, tmp_path / "val/images", tmp_path / "val/images")
-    assert "your labels" in refusal(predict, run, tmp_path / "val/images", tmp_path / "val/masks")
+    assert "may be yours" in refusal(predict, run, tmp_path / "val/images", tmp_path / "val/masks")
     predict(run, tmp_path / "val/images/0.png", tmp_path / ".out")  # its own files it may replace
     save(tmp_path / "val/images/0.jpg", noise(0))
     assert "would both give" in refusal(predict, run, tmp_path / "val/images", tmp_path / ".out")

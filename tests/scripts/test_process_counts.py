@@ -15,7 +15,7 @@ from sklearn import metrics as sklearn
 
 from common.augment import preprocess
 from common.data import load_images
-from common.sampling import StepSampler
+from common.sampling import ShuffledKeys
 
 SIZES = (1, 2, 3)
 every_size = pytest.mark.parametrize("size", SIZES)
@@ -88,7 +88,8 @@ def test_batchnorm_statistics_are_those_of_plain_pytorch_taking_every_pass_in_or
     data = load_images(args, 3, 100)
     torch.manual_seed(0)
     model = script("cifar100").build_model(args, data.spec)
-    for keys in filter(None, StepSampler(76, 24, batch_limit=4, seed=0)):
+    parts = (part.tolist() for batch in ShuffledKeys(76, 24, seed=0) for part in np.array_split(batch, 6))
+    for keys in filter(None, parts):
         model(preprocess(data.train.__getitems__(keys * 2 if len(keys) == 1 else keys)[0], args))
     saved = load_file(root / str(size) / "statistics" / "model.safetensors")
     assert saved["0.2.num_batches_tracked"] == 3 * 6 + 4
@@ -167,7 +168,7 @@ def test_errors_reach_every_process(root, size):
     for report in reports(root, size):
         assert "NaN" in report["nan"]
         assert "dog/1.png" in report["truncated"]
-        assert report["options"] is None if size == 1 else "--seed is 0, but 1 on process 1" in report["options"]
+        assert report["options"] is None if size == 1 else "seed is 0, but 1 on process 1" in report["options"]
     assert not (root / str(size) / "nan" / "results.json").exists()
 
 

@@ -13,6 +13,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from helpers import (
+    ROOT,
     checkpoint_steps,
     launch_command,
     logged,
@@ -33,6 +34,7 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import binomtest
 from sklearn import metrics as sklearn
 
+from common import tools
 from common.cli.compare import compare
 from common.data import load_images
 from common.metrics import ClassificationMetrics
@@ -166,7 +168,7 @@ def test_class_balance_gives_plain_pytorchs_weighted_mean(tmp_path, capsys):
 @every_script
 def test_the_onnx_file_gives_the_runs_answers(root, name, tmp_path):
     session = export(root / name, tmp_path / "model.onnx")
-    model = script("predict").TrainedModel(root / name, best=False)
+    model = trained_model(root / name)
     test = script("score").read(model, {}).evaluation[-1]
     inputs, truth, _ = test.__getitems__(range(len(test)))
     outputs, notes = torch.tensor(session.run(None, {"input": inputs.numpy()})[0]), session.get_modelmeta()
@@ -182,7 +184,7 @@ def test_the_onnx_file_gives_the_runs_answers(root, name, tmp_path):
 
 def test_an_export_that_disagrees_is_not_written(root, tmp_path):
     module = script("export")
-    wrong = module.convert(torch.nn.Linear(3, 1).eval(), module.predict.TrainedModel(root / "regression", False).spec)
+    wrong = module.convert(torch.nn.Linear(3, 1).eval(), trained_model(root / "regression").spec)
     with mock.patch.object(module, "convert", return_value=wrong):
         assert "differ" in refusal(export, root / "regression", tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
@@ -208,11 +210,9 @@ def test_timms_models_start_from_their_weights_resume_predict_and_export(root, m
     assert torch.tensor(logits).softmax(1).max().item() == pytest.approx(confidence, abs=1e-4)
 
 
-def test_an_unknown_model_and_a_missing_timm_are_explained(tmp_path):
+def test_an_unknown_model_is_explained(tmp_path):
     flags = "--data synthetic --model resnet5"
     assert "timm.list_models()" in refusal(train, "cifar100", tmp_path, flags)
-    with mock.patch.dict(sys.modules, timm=None):
-        assert "pip install timm" in refusal(train, "cifar100", tmp_path, flags)
 
 
 def test_overlays_leave_the_ids_alone_and_tiles_keep_the_photos_size(root, tmp_path):
@@ -326,3 +326,7 @@ def test_a_backbone_that_cannot_work_is_refused_by_name(tmp_path):
     save_file({"other.weight": torch.ones(1)}, tmp_path / "other.safetensors")
     other = "test_convnext --pretrained", tmp_path / "other.safetensors"
     assert "do not fit test_convnext" in refusal(train, "segmentation", tmp_path, flags, *other)
+
+
+def trained_model(folder):
+    return tools.TrainedModel(folder, ROOT / "scripts", False, False, torch.device("cpu"))

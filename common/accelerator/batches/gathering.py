@@ -1,6 +1,5 @@
 """`gather_for_metrics`: the values, structure and device that one process would have had, with nothing added."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +8,9 @@ import torch
 from accelerate.utils import honor_type
 from torch import Tensor
 
-from ..errors import UserError, warn_once
+from ..errors import UserError
 from ..processes.exchange import exchange, exchange_with_flags
 from .micro_batches import MicroBatch
-
-Columns = dict[Any, bool]  # by line of the script and place in the value: whether the list there has held columns
 
 
 class Source(NamedTuple):
@@ -24,7 +21,7 @@ class Source(NamedTuple):
     batch: int  # a checksum of the whole batch's indices
 
 
-def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, columns: Columns, as_objects: bool) -> Any:
+def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, as_objects: bool) -> Any:
     part = micro_batch.slice
     indices = hash(tuple(micro_batch.batch)) if isinstance(micro_batch.batch[0], int) else 0
     source = Source(len(part.offsets), part.unique, indices)
@@ -46,8 +43,8 @@ def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, columns:
         repeated |= {id(each) for each, rows_are_equal in zip(long, their_flags) if rows_are_equal}
     if len(values) == 1 and source.unique == source.samples and not repeated:
         return value
-    joiner = Joiner(sources, repeated, columns)
-    return joiner.rows(values) if as_objects else joiner.join(values, calling_line())
+    joiner = Joiner(sources, repeated)
+    return joiner.rows(values) if as_objects else joiner.join(values)
 
 
 def may_be_repeated(value: Any, batch_size: int | None, source: Source) -> bool:
@@ -59,22 +56,21 @@ def may_be_repeated(value: Any, batch_size: int | None, source: Source) -> bool:
 class Joiner:
     """Joins what the processes have computed from their micro-batches."""
 
-    def __init__(self, sources: tuple[Source, ...], repeated: set[int], columns: Columns) -> None:
+    def __init__(self, sources: tuple[Source, ...], repeated: set[int]) -> None:
         self.sources = sources
         self.repeated = repeated
-        self.columns = columns
 
-    def join(self, values: tuple[Any, ...], where: tuple[Any, ...]) -> Any:
+    def join(self, values: tuple[Any, ...]) -> Any:
         first = values[0]
         if isinstance(first, Mapping):
-            joined = {key: self.join(tuple(value[key] for value in values), (*where, key)) for key in first}
+            joined = {key: self.join(tuple(value[key] for value in values)) for key in first}
             return joined if isinstance(first, dict) else type(first)(joined)  # type: ignore[call-arg]
-        if isinstance(first, tuple | list) and self.holds_columns(values, where):
-            columns = (self.join(column, (*where, number)) for number, column in enumerate(zip(*values)))
+        if isinstance(first, tuple | list) and self.holds_columns(values):
+            columns = map(self.join, zip(*values))
             return honor_type(first, columns)
         return None if all(value is None for value in values) else self.rows(values)
 
-    def holds_columns(self, values: tuple[Any, ...], where: tuple[Any, ...]) -> bool:
+    def holds_columns(self, values: tuple[Any, ...]) -> bool:
         """Whether a list is like [predictions, labels], or else has an entry for each sample."""
         first = values[0]
         if len({len(value) for value in values}) > 1 or not any(map(is_column, first)):
@@ -82,15 +78,15 @@ class Joiner:
         entry_per_sample = all(len(value) == source.samples for value, source in zip(values, self.sources))
         one_kind = len({(type(each), getattr(each, "dtype", None), getattr(each, "ndim", None)) for each in first}) == 1
         if not (entry_per_sample and one_kind):
-            self.columns[where] = True
-        elif not all(self.fits(each, source) for value, source in zip(values, self.sources) for each in value):
-            self.columns.setdefault(where, False)
-        elif where not in self.columns and isinstance(first, list) and len(values) > 1:
-            warn_once(
-                f"cannot tell whether a gathered list of {len(first)} tensors has one for each sample, so each is "
-                "joined as a column. For columns gather a tuple, and for samples pass use_gather_object=True."
+            return True
+        if not all(self.fits(each, source) for value, source in zip(values, self.sources) for each in value):
+            return False
+        if isinstance(first, list) and len(values) > 1:
+            raise UserError(
+                f"a gathered list of {len(first)} tensors may have one for each sample, or be columns. Pass a tuple of "
+                "tensors for columns. For a list with an entry for each sample, pass use_gather_object=True."
             )
-        return self.columns.get(where, True)
+        return True
 
     def fits(self, column: Any, source: Source) -> bool:
         """Whether it is a single number, or has a row for each sample."""
@@ -101,18 +97,15 @@ class Joiner:
 
     def rows(self, values: tuple[Any, ...]) -> Any:
         first = values[0]
-        if isinstance(first, Tensor) and first.ndim == 0 and first.is_floating_point() and len(values) > 1:
-            warn_once(
-                "a single number was gathered from each process. Their sum is exact, but their mean is not: "
-                "micro-batches differ in size. For an exact mean, gather one value per sample (reduction='none')."
-            )
         pieces = [self.unique_rows(value, source) for value, source in zip(values, self.sources)]
         if isinstance(first, Tensor):
             if len({each.shape[1:] for each in pieces}) > 1:
                 raise UserError(
                     "the tensors to gather differ in width. Call accelerator.pad_across_processes on them first."
                 )
-            return torch.cat(pieces)
+            is_uneven = len({source.unique for source in self.sources}) > 1
+            is_per_process = first.ndim == 0 and first.is_floating_point() and is_uneven
+            return torch.cat(pieces).as_subclass(PerProcess) if is_per_process else torch.cat(pieces)
         if isinstance(first, np.ndarray):
             return np.concatenate(pieces)
         rows = [row for piece in pieces for row in piece]
@@ -128,11 +121,27 @@ class Joiner:
             value = [value]
         kept, remainder = divmod(len(value) * source.unique, source.samples)
         if remainder:
-            warn_once(
+            raise UserError(
                 "a lone sample was fed twice, for BatchNorm, and a gathered value that has no row for each sample "
-                "counts it twice. Gather one value per sample."
+                "would count it twice. Gather one value per sample, or give the loader drop_last=True."
             )
-        return value[: kept + bool(remainder)]
+        return value[:kept]
+
+
+class PerProcess(Tensor):
+    """A number from each process, whose micro-batches differ in size. Their sum is exact, but not their mean."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("mean", "nanmean", "median", "numpy", "__array__"):
+            raise UserError(
+                "a single number was gathered from each process, and their micro-batches differ in size, so only their "
+                "sum is exact. For a mean, gather one value per sample: give the loss reduction='none'."
+            )
+        result = super().__torch_function__(function, types, args, kwargs)
+        is_reduced = isinstance(result, PerProcess) and name in ("sum", "max", "min", "any", "all", "__getitem__")
+        return result.as_subclass(Tensor) if is_reduced else result
 
 
 def is_column(value: Any) -> bool:
@@ -163,10 +172,15 @@ def comparable(leaf: Any) -> Any:
     return leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf)
 
 
-def calling_line() -> tuple[Any, ...]:
-    """The nearest line outside the core."""
-    core = __name__.rsplit(".", 2)[0]
-    frame: Any = sys._getframe()  # documented, despite its name
-    while frame.f_globals.get("__name__", "").startswith(core):
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+def is_from_other_data(value: Any, samples: int) -> bool:
+    """Within a training step, after `model.eval()`: whether every process has evaluated the same samples, whole."""
+    rows = [each.shape[:1] for each in leaves(value) if hasattr(each, "shape")]
+    everyone = exchange((value, bool(rows) and all(shape == (samples,) for shape in rows)))
+    if all(fits for _, fits in everyone) or not all_equal([theirs for theirs, _ in everyone]):
+        return False
+    if not (rows and all(rows)):
+        raise UserError(
+            "after model.eval() within a training step, every process has the same number to gather. It may be of data "
+            "that each has read whole, which needs no gather, or agree by chance. Gather one value per sample."
+        )
+    return True

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from ..errors import UserError, warn_once
+from ..errors import UserError
 from ..processes.watch import obey_only_parent
 from . import randomness
 from .micro_batches import MicroBatch, Splitter
@@ -90,7 +90,7 @@ class Shard:
 
 
 class Loader(DataLoader):
-    """Has the attributes and the length of the user's loader."""
+    """Has the attributes of the user's loader."""
 
     def __init__(
         self, source: DataLoader, prepare: Callable[[DataLoader], Any], iterate: Callable[["Loader"], Iterator[Any]]
@@ -102,8 +102,8 @@ class Loader(DataLoader):
         self.new_shard = lambda: Shard(source, self.fetcher, prepare)
         self.idle_shards = [self.new_shard()]
         self.order = 0  # a checksum of the latest loop's first batch, which the processes compare
-        self.length_was_read = False
-        self.outruns_length = False
+        self.evaluation_splitter: Splitter | None = None  # once it is known to be no training loader
+        self.outran_length = False  # an evaluation loop over it has had several micro-batches for a batch
 
         samplers = [self.batch_sampler, getattr(self.batch_sampler, "sampler", None)]
         own_generator = any(getattr(each, "generator", None) for each in [self, *samplers])
@@ -115,8 +115,17 @@ class Loader(DataLoader):
         return self.iterate(self)
 
     def __len__(self) -> int:
-        self.length_was_read = True
-        self.warn_if_length_misleads()
+        """The batches of a training loader, and how often the body of a loop over any other runs."""
+        splitter = self.evaluation_splitter
+        if splitter and splitter.limit and isinstance(self.batch_sampler, BatchSampler):
+            whole, rest = divmod(len(self.batch_sampler.sampler), self.batch_sampler.batch_size)  # type: ignore[arg-type]
+            short = splitter.per_process(rest) * (not self.batch_sampler.drop_last)
+            return whole * splitter.per_process(self.batch_sampler.batch_size) + short
+        if splitter and self.outran_length:
+            raise UserError(
+                "micro_batch splits this loader's batches, so its loop runs more than len(loader) times, and a sum "
+                "divided by len(loader) is too large. Gather one value per sample, and take their mean."
+            )
         return self.length
 
     @property
@@ -126,13 +135,6 @@ class Loader(DataLoader):
     @property
     def total_batch_size(self) -> int | None:
         return getattr(self.batch_sampler, "batch_size", None)
-
-    def warn_if_length_misleads(self) -> None:
-        if self.length_was_read and self.outruns_length:
-            warn_once(
-                "micro_batch splits the batches of an evaluation loader, so its loop runs more than len(loader) times, "
-                "and a sum divided by len(loader) is too large. Gather one value per sample, and take their mean."
-            )
 
     def set_epoch(self, epoch: int) -> None:
         for each in self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.dataset:

@@ -9,12 +9,14 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from ..errors import printable
+
 LINE_EVERY_SECONDS = 10
 
 
 def say(text: str) -> None:
     """Above any progress bar."""
-    tqdm.write(text, file=sys.stdout)
+    tqdm.write(printable(text), file=sys.stdout)
     sys.stdout.flush()
 
 

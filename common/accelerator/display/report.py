@@ -1,4 +1,4 @@
-"""report.png: a curve for every logged value, and the task's own panel."""
+"""report.png: a curve for each of the first logged values, and the task's own panel."""
 
 import io
 import math
@@ -25,8 +25,9 @@ STYLE: Any = {
 }
 COLOURS = {"train": "#8c8c8c", "validation": "#1f6fb2", "test": "#d9731a", "scores": "#1f6fb2"}
 LABELS = {"miou": "mIoU", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "top5_accuracy": "top-5 accuracy"}
-LABELS |= {"macro_f1": "macro-F1"}
+LABELS |= {"macro_f1": "macro-F1", "foreground_iou": "foreground IoU"}
 MOST_COLUMNS = 4
+MOST_CURVES = 12
 
 Row = dict[str, Any]
 
@@ -36,7 +37,7 @@ def as_png(draw: Callable[[Figure], None], width: float, height: float) -> bytes
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw(figure := Figure(figsize=(width, height), layout="constrained"))
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=100, metadata={"Software": "ddp-recipes"})
     return picture.getvalue()
 
 
@@ -45,17 +46,14 @@ def draw_report(
 ) -> bytes:
     logged = [name for row in rows for name, value in row.items() if isinstance(value, float)]
     drawn = [name for name in dict.fromkeys(logged) if not re.fullmatch(r"lr(_\d+)?", name)]
-    names = sorted(drawn, key=lambda name: (name != "loss", name != headline))
+    names = sorted(drawn, key=lambda name: (name != "loss", name != headline))[:MOST_CURVES]
     lines = math.ceil(len(names) / MOST_COLUMNS)
     heights = [3.85 + 3 * (lines - 1)] if names else []
     if panel:
         heights.append(6.15)
-    options = results["options"]
-    title = results.get("script", "")
-    if {"script", "recipe"} <= options.keys() and "data" in results:
-        title = f"{options['script']} ({options['recipe']} recipe) on {results['data'][-70:]}"
+    title = str(results.get("title") or results.get("script"))
     if scores := scalars(results.get(split, {})):
-        shown = "     ".join(f"{label(name)} {cell(value)}" for name, value in scores.items())
+        shown = "     ".join(f"{label(name)} {cell(value)}" for name, value in list(scores.items())[:MOST_CURVES])
         title += f"\n{split}:   {textwrap.fill(shown, 110)}"
 
     def draw(figure: Figure) -> None:
@@ -63,20 +61,20 @@ def draw_report(
         parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
         for place, name in enumerate(names, 1):
             axes = parts[0].add_subplot(lines, math.ceil(len(names) / lines), place)
-            curves(axes, rows, name, smoothed=bool(options.get("label_smoothing")))
+            curves(axes, rows, name, results.get("train_legend", "train"))
         if panel:
             panel(parts[-1])
 
     return as_png(draw, 14, max(5, sum(heights)))
 
 
-def curves(axes: Axes, rows: list[Row], name: str, smoothed: bool) -> None:
+def curves(axes: Axes, rows: list[Row], name: str, train_legend: str) -> None:
     for split in dict.fromkeys(row.get("split", "train") for row in rows):
         points = [(r["step"], r[name]) for r in rows if r.get("split", "train") == split and r.get(name) is not None]
         if points:
             points = evened(points) if split == "train" else points
             marker = "o" if len(points) < (3 if split == "train" else 40) else ""
-            legend = "train (smoothed labels)" if split == "train" and smoothed else split
+            legend = train_legend if split == "train" else split
             axes.plot(*zip(*points), marker=marker, color=COLOURS.get(split), label=legend)
     axes.set(title=label(name), xlabel="step")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -5,6 +5,7 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from ..batches.micro_batches import Splitter
+from ..errors import a_few
 from ..processes.machine import bfloat16_hint
 from ..record.metrics_log import Row
 from ..saving.state import TrainingState
@@ -16,8 +17,8 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
     name = config.get("model") if isinstance(config.get("model"), str) else type(state.scored).__name__
     count = sum(parameter.numel() for model in state.models for parameter in model.parameters())
     lines = {"model": f"{name}, {count:,} parameters, seed {metadata['seed']}"}
-    if "recipe" in config:
-        lines["model"] += f", recipe {config['recipe']}"
+    if "description" in metadata:
+        lines["model"] += f", {metadata['description']}"
     if len(state.models) > 1 and state.scored is state.models[0]:
         lines["weights"] = "model.safetensors will hold only this model. Name others with epochs(weights=)."
 
@@ -43,7 +44,11 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
 
 
 def row_line(row: Row) -> str:
-    values = (f"{name} {cell(value)}" for name, value in scalars(row).items() if name not in ("step", "epoch", "split"))
+    values = (
+        f"{name} {cell(value)}"
+        for name, value in scalars(row).items()
+        if name not in ("step", "epoch", "split") and value is not None
+    )
     split = "" if row["split"] == "scores" else f" {row['split']}"
     return f"epoch {row['epoch']}{split}:  {'  '.join(values)}"
 
@@ -51,10 +56,7 @@ def row_line(row: Row) -> str:
 def closing_lines(folder: Path, results: Row) -> str:
     lines = [""]
     if splits := [split for split in results["scored_at_step"] if results.get(split)]:
-        lines.append(table([{"split": split, **scalars(results[split])} for split in splits]))
-        for split in splits:
-            lines += uncertainties(split, results[split].get("samples"), results.get("intervals", {}).get(split, {}))
-        lines.append("")
+        lines += [score_lines(results, splits), ""]
     source = f"on {results['data']} " if "data" in results else ""
     lines.append(
         f"Trained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
@@ -63,11 +65,22 @@ def closing_lines(folder: Path, results: Row) -> str:
     return "\n".join(lines)
 
 
-def uncertainties(split: str, samples: int | None, intervals: Row) -> list[str]:
-    return [
-        f"With only {cell(samples)} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."
-        for name, (low, high) in intervals.items()
-    ]
+def score_lines(results: Row, splits: list[str]) -> str:
+    """A table with the baseline, then each list of names among the scores, and the intervals."""
+    rows = [{"split": split, **scalars(results[split])} for split in splits]
+    if "baseline" in results and "baseline" not in splits:
+        rows.append({"split": "baseline", **scalars(results["baseline"])})
+    lines = [table([{name: value for name, value in row.items() if value is not None} for row in rows])]
+    for split in splits:
+        for name, value in results[split].items():
+            if value and isinstance(value, list) and isinstance(value[0], str):
+                lines.append(f"{split}, {name.replace('_', ' ')}: {a_few(value)}")
+        samples = cell(results[split].get("samples"))
+        for name, (low, high) in results.get("intervals", {}).get(split, {}).items():
+            lines.append(
+                f"With only {samples} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."
+            )
+    return "\n".join(lines)
 
 
 def already_finished(folder: Path, results: Row) -> str:

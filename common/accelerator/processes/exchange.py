@@ -51,6 +51,12 @@ def exchange(value: Any) -> list[Any]:
     return exchange_with_flags(value, [])[0]
 
 
+def collectives() -> int:
+    """How many this process has begun, the script's own included."""
+    world: Any = dist.group.WORLD
+    return world._get_sequence_number_for_group() if world else 0  # private: nothing else counts them
+
+
 def exchange_with_flags(value: Any, flags: list[Tensor]) -> tuple[list[Any], list[list[bool]]]:
     """`flags` are booleans that the device may still be computing. They reach the host with the header."""
     state = PartialState()

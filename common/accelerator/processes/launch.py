@@ -1,5 +1,6 @@
 """From whichever launcher started us to one checked group of processes."""
 
+import ctypes
 import os
 import socket
 import sys
@@ -12,11 +13,12 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate.utils import InitProcessGroupKwargs
 
 from ..display.console import outlive_readers
-from ..errors import UserError, refuse_if_any, refused_before_restart, warn, warn_once
+from ..errors import UserError, refuse_if_any, refused_before_restart, warn_once
 from . import machine
 from .watch import end_with_parent, watch
 
@@ -28,20 +30,25 @@ LEAVING_SECONDS = 10
 has_accelerator = False
 
 
-def before_accelerator(cpu: bool, timeout: timedelta, tracker: object = None) -> bool:
-    """Readies this process to join its group. Returns whether it trains on the CPU."""
+def join_processes(group: InitProcessGroupKwargs, cpu: bool = False) -> bool:
+    """Readies this process and joins its group. Returns whether it trains on the CPU."""
     if refused_before_restart():
         sys.exit(1)  # it would only be refused again, perhaps after hours of training
     sys.excepthook = watch.explain
     outlive_readers()
     if has_launcher():
         end_with_parent(machine.PARENT_PID, grace_seconds=60)
-    check_tracker(tracker)
     for plugin in SHARDING_PLUGINS:
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
             raise UserError(f"{plugin} shards the model, and checkpoints here hold a whole one. Turn it off.")
     # Without cpu=True, a multi-process launch on CPUs gives independent copies.
-    cpu = cpu or not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    cpu = cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    if not (cpu or torch.cuda.is_available()) and (gpus := torch.cuda.device_count()):
+        raise UserError(
+            f"this machine has {gpus} GPUs that torch {torch.__version__} cannot use. Its driver may be too old: see "
+            "nvidia-smi, and install a build of torch for that CUDA version. To train on the CPU, use cpu.yaml."
+        )
+    cpu = cpu or not torch.cuda.is_available()
     if cpu:
         machine.tune_for_cpu_training()
     else:
@@ -51,8 +58,10 @@ def before_accelerator(cpu: bool, timeout: timedelta, tracker: object = None) ->
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     may_restart = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     if may_restart and int(os.environ["WORLD_SIZE"]) > 1 and not dist.is_initialized():
-        join_after_restarts("gloo" if cpu else "nccl", timeout)
+        join_after_restarts("gloo" if cpu else "nccl", group.timeout)
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate cannot pass its successor
+    # Accelerate would drop a timeout that equals its own default for NCCL, which is not gloo's.
+    PartialState(cpu, **group.to_kwargs() | {"timeout": group.timeout})
     return cpu
 
 
@@ -94,6 +103,12 @@ def leave_group() -> None:
     machine.let_threads_settle()
 
 
+def fail_at_exit() -> None:
+    """Python ignores a status from its own exit handlers. C's run after them, when all files are flushed."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
 def launch_faults(accelerator: Accelerator) -> list[str]:
     faults = []
     for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
@@ -131,7 +146,7 @@ def check_gpus() -> None:
             "Lower --num_processes, or use accelerate_configs/cpu.yaml."
         )
     if processes < gpus:
-        warn(f"{gpus - processes} of this machine's {gpus} GPUs are idle. Raise --num_processes to use them.")
+        warn_once(f"{gpus - processes} of this machine's {gpus} GPUs are idle. Raise --num_processes to use them.")
 
 
 def tune_gpus(bitwise: bool) -> None:

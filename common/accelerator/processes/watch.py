@@ -91,6 +91,12 @@ class Watch:
     def note_signal(self, *_: object) -> None:
         self.stop_requested = True  # Ctrl-C can arrive twice, so a second signal changes nothing
 
+    def take_request(self) -> bool:
+        """Whether a stop was asked for that no step has been left to act on."""
+        requested = self.stop_requested
+        self.stop_requested = False
+        return requested
+
     def note_progress(self) -> None:
         now = time.monotonic()
         self.longest_pause = max(self.longest_pause, now - self.progress_at)
@@ -230,7 +236,9 @@ def end_with_parent(parent: int, grace_seconds: float) -> None:
 
 def obey_only_parent(*_: object) -> None:
     """For loader processes. Signals reach a job's every process, and theirs must outlive the last step."""
-    if sys.platform != "linux":
+    if sys.platform != "linux":  # it cannot tell who has sent a signal, and the parent ends them with SIGTERM
+        for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
+            signal.signal(number, signal.SIG_IGN)
         return
     parent = os.getppid()
 

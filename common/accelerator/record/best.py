@@ -1,12 +1,13 @@
 """best.safetensors. Only the main process acts, so a script may log on that one alone."""
 
+import collections
 from typing import Any
 
 from torch import nn
 
-from ..errors import warn, warn_once
+from ..errors import warn
 from .folder import RunFolder
-from .metrics_log import MetricsLog, Row
+from .metrics_log import VALIDATION, MetricsLog, Row
 
 
 class BestWeights:
@@ -17,15 +18,16 @@ class BestWeights:
         self.model = model
         self.folder = folder
         self.log = log
+        self.of_result: int | None = None  # the step of a finished result's best weights
+        self.of_checkpoints: collections.deque[int | None] = collections.deque(maxlen=2)  # one may be in flight
 
-    def consider(self, row: Row, in_step: bool) -> None:
-        if not self.criterion or row["split"] not in ("scores", "validation"):
-            return
-        name = self.criterion.partition(":")[2]
-        if (merit := self.merit(row)) is not None:
-            self.keep_if_best(row["step"], merit, row["split"])
-        elif not (in_step or self.log.best or name in row):
-            warn_once(f"best= names '{name}', which has not been logged yet.", f" There are: {', '.join(row)}.")
+    @property
+    def step(self) -> int | None:
+        return self.log.best["step"] if self.log.best else None
+
+    def consider(self, row: Row) -> None:
+        if row["split"] in ("scores", *VALIDATION) and (merit := self.merit(row)) is not None:
+            self.keep_if_best(row["step"], merit, "scores" if row["split"] == "scores" else "validation")
 
     def merit(self, row: Row) -> Any:
         """Higher is better."""
@@ -45,7 +47,7 @@ class BestWeights:
             best = None
         if not best or merit > best["merit"]:
             self.log.best = {"step": step, "merit": merit, "by": self.criterion, "split": split}
-            self.folder.save_best(self.model.state_dict(), step, merit, first=not best)
+            self.folder.save_best(self.model.state_dict(), step, merit, [self.of_result, *self.of_checkpoints])
 
     def agrees_with_log(self, best: Row) -> bool:
         """A run may have picked by the same score without naming it."""

@@ -1,33 +1,54 @@
-"""Which run this is. The same run has the same config, and `epochs()` is handed the same loader and optimizers."""
+"""Which run this is. The same run has the same config, seed, code, data, optimizers and schedulers."""
 
+import builtins
+import contextlib
 import hashlib
-from typing import Any
+import inspect
+import itertools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from .. import formats
+from ..batches import data_sketch
 from ..batches.loader import Loader
-from ..batches.probe import probe
 from ..errors import UserError, refuse_if_any, warn
 from ..processes.group import on_main
 from ..run.position import Length
+from ..run.prepared import Prepared
 from ..saving.state import TrainingState
 from ..settings import Settings, differences
+from . import code, provenance, secrets
 from .folder import ResumePoint
 from .metrics_log import Row, plain
+from .stored import stored_runs
 
 # These choose an implementation, which may follow the device.
 NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+IF_REPAIRED = (
+    "If the edit is a repair, go on with --allow-changed-model (allow_changed_model=True). "
+    "To start again in its place, pass --overwrite (overwrite=True)"
+)
 
 
-def describe(accelerator: Accelerator, settings: Settings, state: TrainingState, loader: Loader, length: Length) -> Row:
+class Differences(NamedTuple):
+    code: list[str]
+    other: list[str]
+
+
+def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState, loader: Loader, length: Length) -> Row:
     """What every checkpoint of this start says, and the results too."""
+    settings = prepared.settings
     samples = len(loader.dataset)  # type: ignore[arg-type]
     first_states = sorted(repr(each.state_dict()) for each in state.schedulers())
-    metadata = {
+    sketched = [] if "data_digest" in settings.facts else dict.fromkeys([loader, *prepared.loaders])
+    return {
         "script": settings.script.stem,
+        "seed": prepared.seed,
         "planned_steps": length.updates,
         "planned_epochs": len(length.epochs),
         "schedule_steps": length.updates,
@@ -35,7 +56,7 @@ def describe(accelerator: Accelerator, settings: Settings, state: TrainingState,
         "train_samples": samples,
         # Whatever, beside the config, decides which samples make up which step.
         "shape": {
-            "the loader's batch size": loader.total_batch_size,
+            "the global batch": loader.total_batch_size,
             "the loader's length": loader.length,
             "the data set's length": samples,
             "gradient_accumulation_steps": length.accumulation,
@@ -44,14 +65,24 @@ def describe(accelerator: Accelerator, settings: Settings, state: TrainingState,
         "platform": platform(accelerator),
         "optimizers": [describe_optimizer(each) for each in state.optimizers],
         "schedulers": hashlib.sha256(repr(first_states).encode()).hexdigest()[:16],  # tells what they were built for
-    }
-    metadata["data_probe"] = None if "data_digest" in settings.facts else on_main(lambda: probe(loader))
-    return metadata | settings.facts
+        "rates": [some_rates(each, length) for each in state.schedulers() if isinstance(each, LambdaLR)],
+        "code": on_main(lambda: code.describe(settings.script)),
+        "data_sketches": on_main(lambda: list(map(data_sketch.sketch, sketched))) if sketched else [],
+    } | secrets.hidden(settings.facts)
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer) -> Row:
     groups = [group | {"params": len(group["params"])} for group in optimizer.param_groups]
     return {"type": type(optimizer).__name__, "groups": plain(groups)}
+
+
+def some_rates(scheduler: LambdaLR, length: Length) -> list[str]:
+    """Its state does not hold its functions. They may be defined for the epochs alone."""
+    rates = []
+    with contextlib.suppress(LookupError, ArithmeticError, ValueError):
+        for step in 1, len(length.epochs) - 1, length.updates // 2, length.updates - 1:
+            rates += [f"{float(rule(step)):.9g}" for rule in scheduler.lr_lambdas]
+    return rates
 
 
 def platform(accelerator: Accelerator) -> str:
@@ -64,36 +95,38 @@ def precision(accelerator: Accelerator) -> str:
     return accelerator.mixed_precision if accelerator.native_amp else "no"
 
 
-def refuse_other_run(settings: Settings, metadata: Row, earlier: Row) -> None:
-    """`earlier` is a checkpoint's progress, or a finished run's results."""
-    folder = "--output-dir" if settings.config_is_flags else "folder"
-    heading = f"{settings.run_dir} holds a different run. Repeat its command, or choose another {folder}"
-    ours = named(settings, settings.config)
-    theirs = named(settings, earlier.get("flags") or earlier["options"])
-    hint = "" if settings.config_is_flags else ". Keys that leave the result as it is belong in may_change="
-    refuse_if_any(differences(ours, theirs, "in that run"), f"{heading}{hint}:")
-
-    found = []
-    if metadata.get("data_digest") != earlier.get("data_digest"):
-        found.append(f"{metadata.get('data', 'the data set')} gives other samples than {earlier.get('data')} gave")
-    found += differences(metadata["shape"], earlier.get("shape") or metadata["shape"], "in that run")
-    for number, (now, before) in enumerate(zip(metadata["optimizers"], earlier.get("optimizers", [])), 1):
-        found += optimizer_differences(f"optimizer {number}", now, before)
-    refuse_if_any(found, f"{heading}:")
-    schedulers = metadata.get("schedulers"), earlier.get("schedulers", formats.NO_SCHEDULERS)
-    same_length = metadata.get("schedule_steps") == earlier.get("schedule_steps")
-    if same_length and schedulers[0] != schedulers[1] and formats.NO_SCHEDULERS not in schedulers:
-        warn(f"a scheduler has other settings than in the run in {settings.run_dir}, which keeps its own.")
-    probes = metadata["data_probe"], earlier.get("data_probe")
-    if all(probes) and probes[0] != probes[1]:
-        warn(f"the data sets give other samples than they gave to the run in {settings.run_dir}. Have they changed?")
+def compare(settings: Settings, now: Row, state: TrainingState, stored: Row) -> Differences:
+    """`stored` is a checkpoint's progress, or a finished run's results."""
+    found = config_differences(settings, now["code"], stored)
+    if stored["seed"] not in (None, now["seed"]):
+        found.append(f"the seed is {now['seed']}, but {stored['seed']} in that run")
+    other_sketch = any(map(data_sketch.differ, now["data_sketches"], stored["data_sketches"]))
+    if other_sketch or now.get("data_digest") != stored["data_digest"]:
+        found.append(f"{now.get('data', 'the data')} gives other samples than {stored['data'] or 'that run had'}")
+    found += differences({name: now["shape"][name] for name in stored["shape"]}, stored["shape"], "in that run")
+    for number, (ours, theirs) in enumerate(zip(now["optimizers"], stored["optimizers"]), 1):
+        found += optimizer_differences(f"optimizer {number}", ours, theirs)
+    found += scheduler_differences(now, state, stored)
+    if "world_size" in stored and (hasattr(builtins, "__IPYTHON__") or not settings.script.is_file()):
+        found.append("there is no script file, as in a notebook, so nothing says that the code is the same")
+    edits = provenance.layer_changes(state.models, stored["layers"])
+    edits += [f"{file} has been edited" for file in code.edited(now["code"], stored["code"], settings.script)]
+    return Differences(edits, found)
 
 
-def named(settings: Settings, config: Row) -> Row:
-    binding = settings.binding(config)
-    if not settings.config_is_flags:
-        return binding
-    return {name if name == "script" else f"--{name.replace('_', '-')}": value for name, value in binding.items()}
+def config_differences(settings: Settings, modules: code.Code, stored: Row) -> list[str]:
+    """A flag that the script has gained contradicts no run, unless it is given."""
+    ours = settings.binding(settings.config)
+    theirs = settings.binding(stored["options"])
+    flags = settings.flags.union(*(module["flags"] for module in modules.values()))
+    given = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in settings.argv}
+    ours = {name: value for name, value in ours.items() if name in theirs or name not in flags or name in given}
+
+    def spelt(config: Row) -> Row:
+        return {f"--{name.replace('_', '-')}" if name in flags else name: value for name, value in config.items()}
+
+    hint = "" if settings.flags else " (a key that leaves the result as it is belongs in may_change=)"
+    return differences(spelt(ours), spelt(theirs), f"in that run{hint}")
 
 
 def optimizer_differences(name: str, now: Row, before: Row) -> list[str]:
@@ -111,38 +144,117 @@ def optimizer_differences(name: str, now: Row, before: Row) -> list[str]:
     return sorted(found)
 
 
-def is_finished(settings: Settings, metadata: Row, earlier: ResumePoint) -> bool:
+def scheduler_differences(now: Row, state: TrainingState, stored: Row) -> list[str]:
+    """A LambdaLR can be stretched to another length. Another scheduler's state may follow torch's version."""
+    is_stretchable = all(isinstance(each, LambdaLR) for each in state.schedulers())
+    is_known = stored["rates"] is not None or stored["schedulers"] != formats.NO_SCHEDULERS
+    same_torch = stored["versions"].get("torch") == provenance.versions()["torch"]
+    other_state = is_known and now["schedulers"] != stored["schedulers"]
+    if stored["schedule_steps"] not in (None, now["schedule_steps"]) and other_state and not is_stretchable:
+        return [
+            f"its scheduler was built for {stored['schedule_steps']:,} steps, and cannot be stretched to "
+            f"{now['schedule_steps']:,}, as a LambdaLR could"
+        ]
+    same_length = all(stored[name] == now[name] for name in ("schedule_steps", "planned_steps", "planned_epochs"))
+    other_rates = stored["rates"] not in (None, now["rates"])
+    if same_length and (other_rates or other_state and same_torch and not is_stretchable):
+        return ["a scheduler has other settings than in that run"]
+    return []
+
+
+def first_folder(settings: Settings) -> Path:
+    """Before the data is known: the newest run with this config and code, or else a new folder."""
+    modules = code.describe(settings.script)
+    for folder, stored in stored_runs(settings.script, settings.runs):
+        is_edited = code.edited(modules, stored["code"], settings.script) and not settings.allow_changed_model
+        if not (is_edited or config_differences(settings, modules, stored)):
+            return folder
+    return new_folder(settings, modules)
+
+
+def choose_folder(settings: Settings, now: Row, state: TrainingState) -> Path:
+    """Among the default folders: this run's, or else a new one."""
+    runs = dict(stored_runs(settings.script, settings.runs))
+    edited: dict[Path, list[str]] = {}
+    for folder, stored in runs.items():
+        found = compare(settings, now, state, stored)
+        if not found.other and now["planned_steps"] >= stored["steps"]:
+            edited[folder] = found.code
+    unfinished = [folder for folder in edited if "world_size" not in runs[folder]]
+    candidates = [folder for folder in edited if not edited[folder]]
+    candidates.sort(key=lambda folder: -runs[folder]["steps"])
+    candidates += unfinished  # an edit may be a repair, which only the user knows
+    candidates += list(edited) * settings.allow_changed_model
+    if not settings.folder_was_read:
+        identity = [now.get(name) for name in ("code", "seed", "shape", "optimizers", "schedulers", "data_digest")]
+        sketches = [each["in memory"] for each in now["data_sketches"]]
+        return candidates[0] if candidates else new_folder(settings, [identity, sketches, now["rates"]])
+    if candidates and candidates[0] != settings.folder and settings.folder not in runs:
+        refuse_if_any(
+            edited[candidates[0]], f"the run in {candidates[0]} is unfinished. {IF_REPAIRED}, and name its folder:"
+        )
+    return settings.folder  # the script may have written there, so it is as if it had named it
+
+
+def new_folder(settings: Settings, identity: Any) -> Path:
+    """Its name follows the run, so that two jobs which begin together do not meet."""
+    text = json.dumps([settings.binding(settings.config), identity], sort_keys=True)
+    stem = "-".join(filter(None, [settings.script.stem, settings.facts.get("label")]))
+    taken = dict(stored_runs(settings.script, settings.runs))
+    folders = (settings.runs / f"{stem}-{code.digest([text, number])[:8]}" for number in itertools.count())
+    return next(folder for folder in folders if folder not in taken)
+
+
+def is_other_run(settings: Settings, found: Differences) -> bool:
+    """Stops, unless it may be replaced."""
+    edits = [] if settings.allow_changed_model else found.code
+    if not settings.overwrite:
+        remedy = (
+            "Repeat its command, name another folder (--output-dir, run_dir=), or pass --overwrite (overwrite=True)"
+        )
+        if not settings.run_dir:
+            remedy = (
+                "The script has used that folder before epochs(). Put what differs into the config, or name a folder"
+            )
+        refuse_if_any(found.other and found.other + edits, f"{settings.folder} holds a different run. {remedy}:")
+        copy = settings.folder / "source"
+        refuse_if_any(edits, f"{settings.folder} holds a different run: its code was another ({copy}). {IF_REPAIRED}:")
+    return bool(found.other or edits)
+
+
+def is_finished(settings: Settings, now: Row, earlier: ResumePoint) -> bool:
     """Whether the folder has the result that is asked for. Refuses a length that it cannot have."""
     _, progress, results = earlier
-    path = settings.run_dir
-    asked = metadata["planned_steps"]
+    asked = now["planned_steps"]
     if results:
-        same_epochs = results.get("planned_epochs") in (None, metadata["planned_epochs"])
-        same_length = same_epochs and results.get("planned_steps") == asked
-        if same_length or results["steps"] == asked or results.get("ended_early"):
-            if progress and progress["steps"] > results["steps"]:
-                warn(f"{path} also has a newer checkpoint, of step {progress['steps']:,}, from a longer command.")
+        same_length = results["planned_epochs"] in (None, now["planned_epochs"]) and results["planned_steps"] == asked
+        if same_length or results["steps"] == asked or results["ended_early"]:
             return True
     done = max((each["steps"] for each in (progress, results) if each), default=0)
     if done > asked:
         raise UserError(
-            f"the run in {path} has done {done:,} steps, and this command asks for only {asked:,}. "
+            f"the run in {settings.folder} has done {done:,} steps, and this command asks for only {asked:,}. "
             "Ask for more, or choose another folder."
         )
-    if results and not progress and not results.get("has_final_state"):
-        raise UserError(f"{path} has no whole checkpoint to go on from. Choose another folder.")
+    if results and not progress and not results["has_final_state"]:
+        raise UserError(f"{settings.folder} has no whole checkpoint to go on from. Choose another folder.")
+    if progress and settings.bitwise and progress["platform"] not in (None, now["platform"]):
+        warn(f"bitwise ran on {progress['platform']}, and now on {now['platform']}: the bytes may differ.")
     return False
 
 
-def check_continuation(settings: Settings, metadata: Row, progress: Row, state: TrainingState) -> None:
-    def changed(name: str) -> Any:
-        return progress.get(name, metadata[name]) != metadata[name]
-
-    stretchable = all(isinstance(each, LambdaLR) for each in state.schedulers())
-    if changed("schedule_steps") and changed("schedulers") and not stretchable:
-        raise UserError(
-            f"the scheduler saved in {settings.run_dir} was built for {progress['schedule_steps']:,} steps, and "
-            f"cannot be stretched to {metadata['schedule_steps']:,}, as a LambdaLR could. Choose another folder."
-        )
-    if changed("platform") and settings.bitwise:
-        warn(f"bitwise ran on {progress['platform']}, and now on {metadata['platform']}: the bytes may differ.")
+def refuse_multiplied_schedule(schedulers: list[LRScheduler], length: Length, processes: int, meant: int) -> None:
+    """Plain Accelerate steps a scheduler once for each process, so scripts multiply its length."""
+    honest = {meant, length.updates, len(length.epochs), len(length.epochs) * length.steps_per_epoch}
+    multiplied = {processes * length.updates, processes * len(length.epochs)} - honest
+    for scheduler in schedulers:
+        lengths = [getattr(scheduler, name, None) for name in ("T_max", "total_steps", "total_iters")]
+        for rule in getattr(scheduler, "lr_lambdas", []):
+            named = inspect.getclosurevars(rule) if inspect.isfunction(rule) else None
+            values = {**named.nonlocals, **named.globals} if named else getattr(rule, "keywords", {})
+            lengths += [value for name, value in values.items() if "warm" not in name and "size" not in name]
+        if found := multiplied.intersection(each for each in lengths if isinstance(each, int)):
+            raise UserError(
+                f"the schedule is {min(found):,} steps long, which is {processes} processes times the run's length. "
+                "Here a scheduler steps once per step on any number of processes, so take out the factor num_processes."
+            )

@@ -3,10 +3,11 @@
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,13 @@ from ..errors import UserError, warn_once
 UNTIMED_STEPS = 3  # after each start: they allocate, tune and compile
 MOST_OVERFLOWS = 20  # in a row; by then the loss scale has fallen below 1
 RESULTS_KEYS = ("options", "steps", "seed", "script", "data", "device", "weights", "shape", "position", "intervals")
-RESERVED = ("step", "epoch", "lr", "split")
+VALIDATION = ("validation", "val", "valid", "dev", "eval", "evaluation")
+TIMING_NAME = re.compile(
+    r"(^|[\W_])(\w*times?|timestamp|s|secs?|seconds|ms|minutes|hours|took|elapsed|duration|eta|speed"
+    r"|throughput|[fist]ps|latency|mem|memory|[mg]i?b|rss|pid|rank)($|[\W_])",
+    re.IGNORECASE,
+)
+GATHER = "Gather one value per sample with accelerator.gather_for_metrics, inside the loop, and log their mean."
 
 Row = dict[str, Any]
 Key = tuple[int, str]  # a step, and the name of a loss
@@ -93,6 +100,12 @@ class Scores(dict[str, Any]):
         self.draw = draw
 
 
+class Logged(NamedTuple):
+    row: Row
+    of_own_batch: set[str]  # the names whose values may be those of this process's latest micro-batch
+    is_unshared: bool  # it follows an evaluation of which the processes have told each other nothing
+
+
 class PendingLogs:
     """What this process has to tell at the next sync, so that logging needs no collective.
 
@@ -101,21 +114,24 @@ class PendingLogs:
 
     def __init__(self) -> None:
         self.losses: list[tuple[Key, Tensor, Any]] = []  # with their weights
+        self.latest_loss: Tensor | None = None
+        self.doubts: list[Any] = []  # whether a loss has targets that its weight leaves out
         self.divisors: dict[Key, Any] = {}
         self.rates: dict[int, dict[int, list[float]]] = {}  # by step and optimizer, as they were when it stepped
-        self.rows: list[Row] = []
+        self.rows: list[Logged] = []
         self.step = 0
         self.rows_of_step: set[str] = set()
 
-    def add_row(self, row: Row) -> bool:
+    def add_row(self, logged: Logged) -> bool:
         """Returns whether it is new at its step: a loop's body may log the same in each micro-batch."""
+        row = logged.row
         if row["step"] != self.step:
             self.step = row["step"]
             self.rows_of_step.clear()
         if repr(row) in self.rows_of_step:
             return False
         self.rows_of_step.add(repr(row))
-        self.rows.append(row)
+        self.rows.append(logged)
         return True
 
     def forget_rows(self) -> None:
@@ -124,12 +140,13 @@ class PendingLogs:
 
     def add_loss(self, step: int, name: str, value: Tensor, weight: float | Tensor) -> None:
         # A copy, since a model may return its loss in a CUDA graph's memory, which the next call takes back.
-        self.losses.append(((step, name), value.detach().clone(), weight))
+        self.latest_loss = value.detach().clone()
+        self.losses.append(((step, name), self.latest_loss, weight))
 
     def forget_losses(self, step: int) -> None:
         self.losses = [loss for loss in self.losses if loss[0][0] != step]
 
-    def take(self) -> tuple[list[tuple[Key, float]], list[Row]]:
+    def take(self) -> tuple[list[tuple[Key, float]], list[Logged], bool]:
         keys = [key for key, _, _ in self.losses]
         values = on_host([value for _, value, _ in self.losses])
         weights = on_host([weight for _, _, weight in self.losses])
@@ -139,7 +156,9 @@ class PendingLogs:
         self.losses = []
         self.divisors = {}
         self.rows = []
-        return parts, rows
+        doubts = on_host(self.doubts)
+        self.doubts = []
+        return parts, rows, any(doubts)
 
 
 def on_host(numbers: list[Any]) -> list[float]:
@@ -159,31 +178,56 @@ def add_up(parts: list[tuple[Key, float]]) -> dict[int, dict[str, float]]:
     return totals
 
 
-def merged(by_process: list[list[Row]]) -> list[Row]:
-    """The main process's rows, and those that only others have logged."""
-    rows: list[Row] = []
-    known: dict[Any, list[Row]] = {}  # by step, split and names
-    for theirs in by_process:
-        new = []
-        for row in theirs:
-            alike = known.get(row_key(row))
-            if alike is None:
-                new.append(row)
-            elif row not in alike:
-                name = next(name for name in row if row[name] != alike[0][name])
-                warn_once(
-                    "logged values differ between the processes, and the main process's are kept. A score of one "
-                    "process's samples depends on the number of processes: use accelerator.gather_for_metrics.",
-                    f" First seen in '{name}'.",
-                )
-        for row in new:
-            known.setdefault(row_key(row), []).append(row)
-        rows += new
+def merged(by_process: list[list[Logged]]) -> list[Row]:
+    """The main process's rows, and those that only others have logged. Refuses a score of one process's samples."""
+    groups: dict[Any, dict[int, list[Logged]]] = {}  # by step, split and names, and then by rank
+    for rank, theirs in enumerate(by_process):
+        for logged in theirs:
+            row = logged.row
+            groups.setdefault((row["step"], row["split"], *row), {}).setdefault(rank, []).append(logged)
+    rows = []
+    for rank, theirs in enumerate(by_process):
+        for logged in theirs:
+            row = logged.row
+            group = groups[row["step"], row["split"], *row]
+            if len(group) < len(by_process):
+                refuse_unshared(logged)
+            first = group[min(group)]
+            if rank == min(group):
+                rows.append(row)
+            elif all(other_scores(row, each.row) for each in first):
+                refuse_other_scores(other_scores(row, first[-1].row), logged)
     return rows
 
 
-def row_key(row: Row) -> tuple[Any, ...]:
-    return row["step"], row["split"], *row
+def other_scores(ours: Row, theirs: Row) -> list[str]:
+    def is_alike(first: Any, second: Any) -> bool:
+        are_floats = isinstance(first, float) and isinstance(second, float)
+        return first == second or are_floats and math.isclose(first, second, rel_tol=1e-5)
+
+    return [name for name in score_names(ours) if not is_alike(ours[name], theirs[name])]
+
+
+def score_names(row: Row) -> list[str]:
+    names = [name for name, value in row.items() if not isinstance(value, str) and not TIMING_NAME.search(name)]
+    return [name for name in names if not re.fullmatch(r"(logged_)?step|epoch|lr|learning_rate", name)]
+
+
+def refuse_other_scores(names: list[str], logged: Logged) -> None:
+    if scores := [name for name in names if name not in logged.of_own_batch]:
+        raise UserError(
+            f"the logged '{scores[0]}' differs between the processes, so it is of each one's own samples. {GATHER} "
+            "If it is no score, log it on the main process alone."
+        )
+    warn_once("what a step logs of its own batch is the main process's. The row of 'loss' is the whole batch's.")
+
+
+def refuse_unshared(logged: Logged) -> None:
+    if logged.is_unshared and (names := score_names(logged.row)):
+        raise UserError(
+            f"'{names[0]}' was logged after a loop over a prepared loader from which nothing was gathered, so it is "
+            f"of one process's share of the samples. {GATHER}"
+        )
 
 
 def plain(value: Any) -> Any:

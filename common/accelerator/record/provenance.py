@@ -1,18 +1,17 @@
-"""What made a run: its command, code, layers and libraries, and whether those have changed since."""
+"""What made a run: its command, code, layers and libraries."""
 
-import hashlib
+import functools
+import math
 import os
 import shlex
 import subprocess
-import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
-
-from ..errors import UserError, warn
 
 LIBRARIES = ("ddp-recipes", "torch", "torchvision", "accelerate", "datasets", "numpy", "pillow", "timm")
 
@@ -21,35 +20,17 @@ LAYER_LIBRARIES = ("torch", "torchvision", "timm")
 Layers = dict[str, dict[str, Any]]
 
 
-class Change(NamedTuple):
-    text: str
-    libraries: set[str]
-
-
-def describe_code(script: Path, argv: list[str]) -> dict[str, Any]:
+def describe_start(script: Path, argv: list[str]) -> dict[str, Any]:
     return {
         "command": shlex.join([os.path.relpath(script), *argv]),
         "working_folder": os.getcwd(),
         "git_commit": git(script.parent, "rev-parse", "HEAD"),
         "git_uncommitted": bool(git(script.parent, "status", "--porcelain", "--untracked-files=no")),
-        "sources": {name: digest(content) for name, content in sources(script).items()},
         "versions": versions(),
     }
 
 
-def sources(script: Path) -> dict[str, bytes]:
-    """The script, and the modules of the user's own that it has imported from its folder."""
-    ours = f"{Path(__file__).parents[__name__.count('.') - 1]}{os.sep}"  # the top package, or a copy of this one
-    names = set()
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__") or ""
-        beside = file.startswith(f"{script.parent}{os.sep}") and file.endswith(".py")
-        if beside and not (file.startswith(ours) or "-packages" in file or name.startswith("common.")):
-            names.add(os.path.relpath(file, script.parent))
-    files = [script.name, *sorted(names)]
-    return {name: (script.parent / name).read_bytes() for name in files if (script.parent / name).is_file()}
-
-
+@functools.cache
 def versions() -> dict[str, str | None]:
     def installed(name: str) -> str | None:
         try:
@@ -58,30 +39,6 @@ def versions() -> dict[str, str | None]:
             return None
 
     return {name: installed(name) for name in LIBRARIES}
-
-
-def check_unchanged(earlier: dict[str, Any], models: list[nn.Module], script: Path, run: Path, insist: bool) -> None:
-    """Refuses a changed model, and warns of any other edit. `earlier` is a checkpoint's progress or a model.json."""
-    files = {name: script.parent / name for name in earlier.get("sources", {})}
-    edited = [
-        n for n, file in files.items() if not file.is_file() or digest(file.read_bytes()) != earlier["sources"][n]
-    ]
-    change = next(filter(None, map(first_change, models, earlier.get("layers", []))), None)
-    if change and not insist and (edited or not is_from_upgrade(change, earlier.get("versions", {}))):
-        raise UserError(
-            f"the model is not the one that the run in {run} trained: {change.text}.\nUndo the edit "
-            f"({run / 'source'} has a copy), or train into another folder. To go on, pass allow_changed_model=True "
-            "(--allow-changed-model)."
-        )
-    if change:
-        warn(f"the model differs from the one that the run in {run} trained: {change.text}.")
-    elif edited:
-        warn(f"{', '.join(edited)} has changed since the run in {run} used it. {run / 'source'} has a copy.")
-
-
-def is_from_upgrade(change: Change, earlier_versions: dict[str, str | None]) -> bool:
-    """Whether a library that defines the changed layer, or a layer that holds it, has another version now."""
-    return any(earlier_versions.get(library) != versions()[library] for library in change.libraries)
 
 
 def describe_layers(model: nn.Module) -> Layers:
@@ -101,16 +58,22 @@ def describe_layers(model: nn.Module) -> Layers:
     return layers
 
 
-def first_change(model: nn.Module, before: Layers) -> Change | None:
-    now = describe_layers(model)
-    for name in now | before:
-        if text := difference(name, now.get(name), before.get(name)):
-            holders = [layer for path, layer in model.named_modules() if f"{name}.".startswith(f"{path}.") or not path]
-            # A container of torch's holds whatever the script has put into it.
-            defining = [each for each in holders if type(each).__module__ != nn.Sequential.__module__]
-            libraries = {type(each).__module__.split(".")[0] for each in defining}
-            return Change(text, libraries.intersection(LAYER_LIBRARIES))
-    return None
+def layer_changes(models: list[nn.Module], stored: list[Layers]) -> list[str]:
+    """The first of each model."""
+    found: list[str] = []
+    for now, before in zip(map(describe_layers, models), stored):
+        found += [text for name in now | before if (text := difference(name, now.get(name), before.get(name)))][:1]
+    return found
+
+
+def example_output(model: nn.Module, shape: list[int], device: torch.device) -> list[float] | None:
+    """Some of what it gives for a fixed input, by which the tools notice an edit to `forward`."""
+    inputs = torch.arange(math.prod(shape), dtype=torch.float64).mul(0.618).remainder(1).float().view(shape)
+    try:
+        outputs = model(inputs.to(device)).flatten()
+    except Exception:  # a copy of a script may feed its model otherwise
+        return None
+    return outputs[:: 1 + len(outputs) // 64].tolist()
 
 
 def difference(name: str, now: dict[str, Any] | None, before: dict[str, Any] | None) -> str | None:
@@ -127,10 +90,6 @@ def difference(name: str, now: dict[str, Any] | None, before: dict[str, Any] | N
 
 def is_plain(value: Any) -> bool:
     return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def git(folder: Path, *command: str) -> str | None:

@@ -1,11 +1,12 @@
 """What a run reads from its folder and writes there. Every process makes the same calls; the main one does the work."""
 
 import contextlib
-import shutil
+import json
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
@@ -14,18 +15,21 @@ from .. import formats
 from ..batches.loader import Loader
 from ..display import summary
 from ..display.console import Progress, cell
-from ..errors import UserError, warn
+from ..errors import UserError, a_few, warn
+from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..run.position import Length
 from ..run.prepared import Prepared
 from ..saving import checkpoint
-from ..saving.files import FORMAT_VERSION, write_whole
+from ..saving.files import writing
 from ..saving.outcomes import OutcomeCheck
+from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
-from . import identity, provenance, secrets
+from ..steps.losses import COUNT_NEEDED
+from . import code, identity, provenance, secrets
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
-from .metrics_log import MetricsLog, Row, Scores, add_up, merged
+from .metrics_log import VALIDATION, Logged, MetricsLog, Row, Scores, add_up, merged, refuse_unshared
 from .trackers import Trackers
 
 
@@ -42,7 +46,14 @@ class Recorder:
         self.prepared = prepared
         self.settings = prepared.settings
         self.state = state
-        self.folder = RunFolder(self.settings.run_dir)
+        self.metadata = identity.describe(accelerator, prepared, state, loader, length)
+        identity.refuse_multiplied_schedule(
+            state.schedulers(), length, prepared.processes, self.metadata["schedule_steps"]
+        )
+        if not self.settings.run_dir:
+            self.settings.folder_was_read = any(exchange(self.settings.folder_was_read))
+            self.settings.folder = on_main(lambda: identity.choose_folder(self.settings, self.metadata, state))
+        self.folder = RunFolder(self.settings.folder)
         self.log = MetricsLog()
         self.trackers = Trackers(accelerator)
         self.best = BestWeights(self.settings.best, state.scored, self.folder, self.log)
@@ -52,9 +63,8 @@ class Recorder:
         self.save_seconds: list[float] = []
         self.needs_repair = False
         with self.releasing_on_failure():
-            self.earlier = self.read_earlier(length)
-            self.metadata = identity.describe(accelerator, self.settings, state, loader, length)
-            self.is_finished = self.check_same_run()
+            self.earlier = on_main(lambda: self.claim(length))  # other machines' paths may differ
+            self.is_finished = identity.is_finished(self.settings, self.metadata, self.earlier)
 
     @contextlib.contextmanager
     def releasing_on_failure(self) -> Iterator[None]:
@@ -64,30 +74,22 @@ class Recorder:
             self.folder.release()
             raise
 
-    def read_earlier(self, length: Length) -> ResumePoint:
-        folder, *records = on_main(self.folder.claim)
-        return ResumePoint(
-            folder, *(each and formats.upgraded_record(each, length.batches_per_epoch) for each in records)
-        )
-
-    def check_same_run(self) -> bool:
-        """Returns whether the folder has this run's result already."""
+    def claim(self, length: Length) -> ResumePoint:
+        """What the folder holds of this run."""
         settings = self.settings
-        prepared = self.prepared
-        if earlier := self.earlier.record:
-            code = self.state.models, settings.script, self.folder.path, settings.allow_changed_model
-            on_main(
-                lambda: identity.refuse_other_run(settings, self.metadata, earlier)
-            )  # other machines' paths may differ
-            on_main(lambda: provenance.check_unchanged(earlier, *code))
-            if (seed := earlier.get("seed", prepared.seed)) != prepared.seed:
-                warn(f"the script's seed is {prepared.seed}, but this run began with {seed}, and keeps that.")
-                prepared.seed = seed
-        self.metadata["seed"] = prepared.seed
-        finished = identity.is_finished(settings, self.metadata, self.earlier)
-        if self.earlier.progress and not finished:
-            identity.check_continuation(settings, self.metadata, self.earlier.progress, self.state)
-        return finished
+        folder, *records = self.folder.claim(settings.overwrite)
+        upgrade = self.folder.path, settings.script, length.batches_per_epoch
+        earlier = ResumePoint(folder, *(each and formats.upgraded_record(each, *upgrade) for each in records))
+        if not settings.overwrite:
+            self.folder.refuse_foreign_files(settings.files, has_run=bool(earlier.record))
+        if not earlier.record:
+            return earlier
+        is_extended = earlier.progress and earlier.results and earlier.progress["steps"] > earlier.results["steps"]
+        same_length = earlier.results and earlier.results["planned_steps"] == self.metadata["planned_steps"]
+        stored = earlier.results if earlier.results and (same_length or not is_extended) else earlier.record
+        if identity.is_other_run(settings, identity.compare(settings, self.metadata, self.state, stored)):
+            return ResumePoint(None, None, None)
+        return earlier
 
     @property
     def first_step(self) -> int:
@@ -101,35 +103,43 @@ class Recorder:
         settings = self.settings
         progress = self.earlier.progress
         argv = secrets.hidden_in_command(settings.argv, settings.secret_values)
-        self.metadata |= on_main(lambda: provenance.describe_code(settings.script, argv))
+        self.metadata |= on_main(lambda: provenance.describe_start(settings.script, argv))
         if progress:
             vars(self.log).update(progress["journal"])
+        if not self.earlier.record:
+            on_main(lambda: self.folder.clear(settings.files))
         start = {"step": self.first_step, "world_size": self.accelerator.num_processes}
         if self.accelerator.is_main_process:
             self.log.rows = self.folder.history(progress) if progress else []
             self.best.recover_from_log()
+            self.best.of_result = self.earlier.results and self.earlier.results["best_step"] or None
+            self.best.of_checkpoints.append(self.best.step)
             start |= self.trackers.start(settings, self.first_step, self.folder.starts(), self.log.rows)
 
         def write() -> None:
-            sources = provenance.sources(settings.script)
-            sources = {name: secrets.hidden_in_source(each, settings.secret_values) for name, each in sources.items()}
+            beside = [source for source in code.sources(settings.script).values() if not source[0].startswith("..")]
+            sources = {path: secrets.hidden_in_source(text, settings.secret_values) for path, text in beside}
             self.folder.begin(self.log.rows)
             self.folder.record_start(start | self.metadata, sources)
             if not self.earlier.results:  # so that a run that never ends can predict too
                 self.folder.describe(self.identity(), *self.card_and_files())
-            self.folder.best_step((self.log.best or {}).get("step"))
+            self.folder.return_to_best(self.best.step)
 
         on_main(write)
         self.progress = Progress(self.metadata["planned_steps"], self.first_step, visible=self.progress.visible)
         if self.first_step:
             self.prepared.pending.forget_rows()  # those from before the loop are in the history
         elif self.accelerator.is_main_process:
-            for row in self.prepared.pending.rows:
-                self.best.consider(row, in_step=False)
+            for logged in self.prepared.pending.rows:
+                self.best.consider(logged.row)
 
     def identity(self) -> Row:
         steps = self.prepared.position.updates
-        return {"format_version": FORMAT_VERSION, "options": self.settings.config, "steps": steps} | self.metadata
+        return {
+            "format_version": formats.FORMAT_VERSION,
+            "options": self.settings.config,
+            "steps": steps,
+        } | self.metadata
 
     def card_and_files(self) -> tuple[Row, Row]:
         """What model.json adds to the run's identity, and the other JSON files by name."""
@@ -143,13 +153,17 @@ class Recorder:
         elif not self.panel[1] and split != "scores":
             self.panel = split, None
 
-    def write_logs(self, all_pending: Sequence[tuple[list[Any], list[Row]]], epoch: int, flush_losses: bool) -> None:
+    def write_logs(
+        self, all_pending: Sequence[tuple[list[Any], list[Logged], bool]], epoch: int, flush_losses: bool
+    ) -> None:
         """Takes every process's pending logs. The order of the rows does not depend on when the syncs fell."""
+        if any(doubt for *_, doubt in all_pending):
+            raise UserError(COUNT_NEEDED)
         log = self.log
         done = self.prepared.position.updates
         rates = self.prepared.pending.rates
         rows = []
-        for step, values in add_up([part for parts, _ in all_pending for part in parts]).items():
+        for step, values in add_up([part for parts, *_ in all_pending for part in parts]).items():
             if step > done:  # a script that accumulates by hand has left an update open
                 continue
             log.add_values(step, values, scaler_skips=bool(self.state.scaler))
@@ -160,7 +174,7 @@ class Recorder:
         if flush_losses and log.unlogged_losses:
             rows.append(log.take_row(done, epoch))
         rates.clear()
-        rows += [row for row in merged([logged for _, logged in all_pending]) if not log.has_just_logged(row)]
+        rows += [row for row in merged([logged for _, logged, _ in all_pending]) if not log.has_just_logged(row)]
         if rows and self.accelerator.is_main_process:
             rows.sort(key=lambda row: row["step"])
             log.rows += rows
@@ -173,15 +187,18 @@ class Recorder:
             speed = f"{self.log.samples_per_second:,.0f} samples/s"
             self.progress.status(f"epoch {epoch}  loss {cell(self.progress.latest_loss)}  {speed}")
 
-    def save(self, captured: tuple[Row, Row, list[str]], held_back: bool = False) -> None:
-        weights, rest, unsaved = captured
+    def save(self, weights: Row, rest: Row, aside: Path | None = None) -> None:
         started = time.monotonic()
         self.check_outcome(self.prepared.position.updates)
-        progress = self.progress_file() | {"unsaved": unsaved}
-        on_main(lambda: self.folder.save(weights, rest, progress, self.settings.keep_checkpoints, held_back))
+        self.best.of_checkpoints.append(self.best.step)
+        on_main(lambda: self.folder.save(weights, rest, self.progress_file(), self.settings.keep_checkpoints, aside))
         self.save_seconds.append(time.monotonic() - started)
 
+    def wait_for_save(self) -> None:
+        on_main(self.folder.wait)
+
     def progress_file(self) -> Row:
+        self.metadata["code"] = code.describe(self.settings.script) | self.metadata["code"]  # with later imports
         return self.identity() | {
             "position": asdict(self.prepared.position),
             "journal": {name: value for name, value in vars(self.log).items() if name != "rows"},
@@ -191,7 +208,6 @@ class Recorder:
 
     def results(self, ended_early: bool) -> Row:
         log = self.log
-        scored_at = {row["split"]: row["step"] for row in log.rows if "split" in row}
         results: Row = self.identity() | {
             "position": asdict(self.prepared.position) | {"samplings": []},
             "ended_early": ended_early,
@@ -202,44 +218,58 @@ class Recorder:
             "train_seconds": log.seconds,
             "train_samples_per_second": log.samples_per_second,
             "seconds_per_checkpoint": statistics.mean(self.save_seconds) if self.save_seconds else None,
-            "scored_at_step": scored_at,
         }
         if intervals := {split: each for split, each in log.intervals.items() if each}:
             results["intervals"] = intervals
-        return {split: log.scores(split) for split in [*scored_at, "scores"]} | results
+        return results | self.scores()
 
-    def finish(self, results: Row, is_saved: bool) -> None:
-        """With `is_saved`, the newest checkpoint has what the script held after its last epoch."""
+    def scores(self) -> Row:
+        """The latest of each split."""
+        scored_at = {row["split"]: row["step"] for row in self.log.rows if "split" in row}
+        scores = {split: self.log.scores(split) for split in [*scored_at, "scores"]}
+        if other_name := next((split for split in VALIDATION if split in scores), None):
+            scores["validation"] = scores[other_name]
+        return scores | {"scored_at_step": scored_at}
+
+    def finish(self, results: Row, final: tuple[Row, Row] | None) -> None:
+        """`final` is what the script held after its last epoch, unless the newest checkpoint has that."""
         folder = self.folder
-        self.check_outcome(results["steps"])
-        results["has_final_state"] = not is_saved
-        weights, rest = self.state.capture(spent=set(self.state.parameters()))
+        if final:
+            self.save(final[0], without_moments(final[1]), aside=folder.final(results["steps"]))
+        else:
+            self.check_outcome(results["steps"])
+        results["has_final_state"] = bool(final)
+        results["code"] = self.metadata["code"]
+        if shape := self.settings.files.get("model.json", {}).get("input_shape"):
+            with as_saved([self.state.scored]):
+                results["output"] = provenance.example_output(self.state.scored, shape, self.accelerator.device)
 
         def write() -> None:
-            if is_saved:
-                shutil.rmtree(folder.final, ignore_errors=True)
-            else:
-                checkpoint.write(folder.final, weights, without_moments(rest), self.progress_file())
+            folder.wait()
+            if not final:
+                folder.remove(folder.final(results["steps"]).name)
             if self.log.best:
-                results["best_step"] = folder.best_step(self.log.best["step"])
+                results["best_step"] = int(folder.best_metadata().get("step", self.log.best["step"]))
+            folder.write_weights(self.state.scored.state_dict(), results, *self.card_and_files())
             self.draw_report(results)
-            folder.write_results(self.state.scored.state_dict(), results, *self.card_and_files())
-            folder.publish_held_back(results["steps"], self.settings.keep_checkpoints)
+            folder.write_results(results)
+            folder.tidy(results["steps"], self.settings.keep_checkpoints)
 
         on_main(write)
         self.progress.say(summary.closing_lines(folder.path, results))
 
     def draw_report(self, results: Row) -> None:
-        path = self.folder.path / "report.png"
         split, draw = self.panel
         panel = (lambda figure: draw(figure, split)) if draw else None
         headline = (self.settings.best or "").partition(":")[2]
         try:
             from ..display import report  # matplotlib is slow to import
 
-            write_whole(path, report.draw_report(results, self.log.rows, split, headline, panel))
+            png = report.draw_report(results, self.log.rows, split, headline, panel)
+            self.folder.write_report(png, replaces_ours=bool(self.earlier.results))
         except (Exception, UserError) as error:
-            path.unlink(missing_ok=True)
+            if self.earlier.results:
+                (self.folder.path / "report.png").unlink(missing_ok=True)
             warn(f"report.png could not be drawn, which leaves the weights and results as they are: {error!r}")
 
     def repair(self) -> None:
@@ -247,10 +277,39 @@ class Recorder:
 
         def write() -> None:
             results = self.folder.results() or {}
-            self.folder.write_results(self.state.scored.state_dict(), results, *self.card_and_files())
+            self.folder.write_weights(self.state.scored.state_dict(), results, *self.card_and_files())
+            self.folder.write_results(results)
 
         if self.needs_repair:
             on_main(write)
+
+    def keep_unfinished_weights(self) -> None:
+        """No checkpoint has them, and the other processes may be gone."""
+        with contextlib.suppress(UserError), writing(self.folder.unfinished) as file:
+            checkpoint.save_weights(self.state.scored.state_dict(), file)
+
+    def require_best(self) -> None:
+        """Once the results are written, so that nothing is lost."""
+        results = self.folder.results() or {}
+        if self.settings.best and "best_step" not in results and not self.settings.facts.get("best_is_optional"):
+            names = [f"{name} ({split})" for split in results["scored_at_step"] for name in results[split]]
+            raise UserError(
+                f"best={self.settings.best} names no number that was logged for validation, or without a split, so "
+                f"there is no best.safetensors. The rest is in {self.folder.path}. Logged: {a_few(names) or 'nothing'}."
+            )
+
+    def add_late(self, logged: Logged) -> None:
+        """A score that is logged after `end_training`, in the main process."""
+        refuse_unshared(logged)
+        results = self.folder.results()
+        if not results:
+            return
+        self.log.rows = [json.loads(line) for line in self.folder.log.read_bytes().splitlines()]
+        if not self.log.has_just_logged(logged.row):
+            self.log.rows.append(logged.row)
+            self.folder.append([logged.row])
+        if (updated := results | self.scores()) != results:
+            self.folder.write_results(updated)
 
     def close(self) -> None:
         self.progress.close()

@@ -20,6 +20,8 @@ class Trackers:
         if not self.accelerator.log_with or self.accelerator.trackers:
             return {"tracker": None, "tracker_id": None}
         self.ours = True
+        if self.accelerator.project_dir == settings.logs:
+            self.accelerator.project_configuration.logging_dir = str(settings.folder / "logs")
         name = ",".join(str(getattr(each, "name", each)).lower() for each in self.accelerator.log_with)
         run_id = next((each["tracker_id"] for each in reversed(starts) if each.get("tracker") == name), None)
         try:
@@ -36,7 +38,7 @@ class Trackers:
 
     def open(self, settings: Settings, step: int, run_id: str | None) -> str:
         new_id = run_id or uuid.uuid4().hex
-        name = settings.run_dir.name
+        name = settings.folder.name
         details: dict[str, Any] = {
             "tensorboard": {"purge_step": step},  # hides what an earlier attempt logged from this step on
             "wandb": {"id": new_id, "name": name, "resume": "allow"},

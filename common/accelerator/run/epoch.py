@@ -1,4 +1,4 @@
-"""One epoch: its opening code, its steps and its closing code.
+"""One epoch: the code before its loop over the batches, that loop, and the code after it.
 
 The first loop with gradients over the training loader is the training loop. One that is left before any backward pass
 was only a look at a batch, and the next one takes its place.
@@ -15,8 +15,12 @@ import torch
 from ..batches import randomness
 from ..batches.loader import Loader
 from ..batches.micro_batches import MicroBatch
+from ..errors import UserError
 from ..observer import notify
 from ..processes.watch import watch
+from ..saving import frames
+from ..saving.variables import AT_BATCH_LOOP
+from ..steps.gradients import has_compiled
 from .loop import Loop
 from .resuming import MidEpochResume
 
@@ -36,6 +40,7 @@ class Epoch:
         self.first_batch = run.position.batches_in_epoch
         self.batches_before = run.position.batches
         self.has_trained = False
+        self.was_cut_off = False  # the script has kept the iterator, with batches left in it
         self.training_loop: Any = lambda: None  # a weak reference, so that a `break` closes the loop at once
         self.unprepared_loops: weakref.WeakSet[Any] = weakref.WeakSet()  # that the current body has open
         self.modes: list[bool] = []  # of the models, as the current body began or last called `backward`
@@ -60,7 +65,13 @@ class Epoch:
     def start_training_loop(self) -> Iterator[Any]:
         loop = self.train()
         self.training_loop = weakref.ref(loop)
-        return loop
+        yield from loop
+        if self.was_cut_off:
+            raise UserError(
+                "an iterator over the training loader was kept from one epoch to the next, as by next(cycle(loader)), "
+                "so every epoch would begin with the same batches. Write `for epoch in accelerator.epochs(loader, "
+                "epochs, max_updates=steps): for batch in loader:`, and accumulate with gradient_accumulation_steps."
+            )
 
     def train(self) -> Iterator[Any]:
         run = self.run
@@ -69,7 +80,11 @@ class Epoch:
         position.batches = self.batches_before
         if self.resume:
             self.resume.restore()
-        run.variables.note_batch_loop(self.number)
+        run.variables.begin_batches(is_resumed=bool(self.resume))
+        if self.resume:
+            run.after_restoring()
+            splitter = run.splitter()
+            frames.advance_enumerate(self.first_batch * splitter.per_process(splitter.usual_size))
         run.steps.gradients.begin_epoch()
         run.rank_sync.restart_clock()
         self.stage = Stage.STEPS
@@ -86,6 +101,7 @@ class Epoch:
                 watch.latest_oddity = f"left its loop over the batches after step {position.updates}"
             self.stage = Stage.CLOSING if exhausted or self.has_trained else Stage.OPENING
             run.steps.leave_batch_loop()
+            run.variables.end_batches()
             run.reseed(randomness.epoch_closing(run.prepared.seed, position.epochs))
             notify("batch loop", run=run)
 
@@ -111,7 +127,7 @@ class Epoch:
         done = micro_batch.batch_number + 1
         ends_accumulation = done % run.length.accumulation == 0 or done == run.length.batches_per_epoch
         run.steps.begin_micro_batch(micro_batch, micro_batch.last and ends_accumulation)
-        run.evaluations.stack.clear()  # iterators that the script has kept
+        run.evaluations.begin_step(micro_batch)
         if self.unprepared_loops:
             self.unprepared_loops.clear()
         self.note_modes()
@@ -121,6 +137,7 @@ class Epoch:
     def note_backward(self) -> None:
         self.has_trained = True
         self.resume = None
+        self.run.variables.stored = None
         self.note_modes()
 
     def note_modes(self) -> None:
@@ -136,7 +153,7 @@ class Epoch:
         Not under CUDA graphs: an eager step would need its own memory, beside the graphs' pool.
         """
         gradients = self.run.steps.gradients
-        if not (short and gradients.compiled):
+        if not (short and has_compiled()):
             return contextlib.nullcontext()
         graphs = gradients.accelerator.state.dynamo_plugin.mode in ("reduce-overhead", "max-autotune")
         on_gpu = gradients.accelerator.device.type == "cuda"
@@ -144,7 +161,10 @@ class Epoch:
 
     def leave(self) -> None:
         if loop := self.training_loop():  # the script has kept the iterator
+            batches_left = self.run.length.batches_per_epoch - self.run.position.batches_in_epoch - 1
+            self.was_cut_off = self.stage is Stage.STEPS and self.has_trained and batches_left > 0
             loop.close()
         if self.resume and self.repeats_opening:
             self.resume.restore()
+            self.run.variables.restore(AT_BATCH_LOOP)
         self.resume = None

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..batches import randomness
 from ..batches.loader import Loader
-from ..batches.micro_batches import MicroBatch, Splitter
+from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
 from ..observer import notify
+from ..processes.exchange import collectives
 from ..processes.watch import watch
 from .prepared import Prepared
 
@@ -18,7 +19,7 @@ from .prepared import Prepared
 class Evaluation:
     loader: Loader
     micro_batch: MicroBatch | None = None
-    has_padding: bool = False
+    collectives_before: int = 0
 
 
 class Evaluations:
@@ -27,7 +28,8 @@ class Evaluations:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.stack: list[Evaluation] = []
-        self.ungathered: Evaluation | None = None  # the latest, until something is gathered
+        self.latest: Evaluation | None = None  # that was read to its end, since the last training micro-batch began
+        self.has_padding = False  # the latest loop, for training too
         self.completed = 0  # since the last sync
 
     def iterate(self, loader: Loader) -> Iterator[Any]:
@@ -40,11 +42,11 @@ class Evaluations:
         if seeds := randomness.seeds_set_since():
             order = randomness.seeded_evaluation_loop(prepared.seed)  # a script may seed each rank in its own way
             noise = randomness.seeded_evaluation_loop(*seeds)
-        limit = getattr(loader, "micro_batch", prepared.settings.micro_batch)
-        splitter = Splitter(prepared.processes, limit, bitwise=prepared.settings.bitwise)
+        splitter = prepared.evaluation_splitter(loader)
 
-        evaluation = Evaluation(loader)
-        self.ungathered = evaluation
+        evaluation = Evaluation(loader, collectives_before=collectives())
+        if not self.stack:
+            self.has_padding = False
         notify("evaluation")
         with contextlib.ExitStack() as cleanup:
             generators = contextlib.ExitStack()
@@ -64,15 +66,28 @@ class Evaluations:
                 randomness.reseed(*micro_step, device=prepared.device)
                 yield batch
         self.completed += 1
+        self.latest = evaluation
+
+    @property
+    def is_unshared(self) -> bool:
+        """Whether the processes have each evaluated their share, and told each other nothing since."""
+        return bool(self.latest and self.prepared.processes > 1 and self.latest.collectives_before == collectives())
+
+    def begin_step(self, micro_batch: MicroBatch) -> None:
+        self.stack.clear()  # iterators that the script has kept
+        self.latest = None
+        self.has_padding = self.is_padded(micro_batch)
+
+    def is_padded(self, micro_batch: MicroBatch) -> bool:
+        return micro_batch.real < micro_batch.per_process * self.prepared.processes
 
     def enter(self, evaluation: Evaluation, micro_batch: MicroBatch) -> None:
         evaluation.micro_batch = micro_batch
-        evaluation.has_padding |= micro_batch.real < micro_batch.per_process * self.prepared.processes
+        self.has_padding |= self.is_padded(micro_batch)
         self.leave(evaluation)
         self.stack.append(evaluation)
-        if not micro_batch.first:
-            evaluation.loader.outruns_length = True
-            evaluation.loader.warn_if_length_misleads()
+        evaluation.loader.outran_length |= not micro_batch.first
+        notify("evaluation batch", micro_batch=micro_batch)
         watch.note_progress()
 
     def leave(self, evaluation: Evaluation) -> None:

@@ -30,6 +30,10 @@ class Loop(abc.ABC):
     rank_sync: RankSync
 
     @abc.abstractmethod
+    def after_restoring(self) -> None:
+        """The checkpoint has been loaded, with the script's variables."""
+
+    @abc.abstractmethod
     def after_batch(self, samples: int) -> None:
         """Logs and saves, if either is due."""
 

@@ -18,6 +18,7 @@ class Position:
     # The number of the loader and the place of each loop over a sampler that has state of its own.
     samplings: list[list[int]] = field(default_factory=list)
     samplings_at_opening: int = 0
+    loss_units: list[float] = field(default_factory=list)  # under fp16, for each call of `backward` in a step
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Length:
     accumulation: int
 
     @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.batches_per_epoch / self.accumulation)
+
+    @property
     def updates(self) -> int:
         """At most: a script may skip batches, or accumulate by hand."""
-        by_epochs = len(self.epochs) * math.ceil(self.batches_per_epoch / self.accumulation)
+        by_epochs = len(self.epochs) * self.steps_per_epoch
         return min(by_epochs, self.max_updates or by_epochs)
 
     def is_last_step(self, position: Position) -> bool:

@@ -33,7 +33,6 @@ class Prepared:
         self.loaders: list[Loader] = []
         self.replicas: list[Replica] = []
         self.optimizers: list[Optimizer] = []
-        self.compiled = False  # any of the models
         self.seed = 0
         self.position = Position()
         self.pending = PendingLogs()
@@ -42,13 +41,16 @@ class Prepared:
         self.seed = from_main(randomness.adopt_seed())
 
     def add_model(self, model: nn.Module) -> None:
-        self.compiled |= any(hasattr(layer, "_orig_mod") for layer in model.modules())  # private, but the only sign
         # Regional compilation returns a copy of DDP's wrapper, and that is the one which runs.
         ddp = model if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
         if isinstance(ddp, DistributedDataParallel) and all(ddp is not each.ddp for each in self.replicas):
             for buffer in ddp.buffers():  # DDP leaves this out, since it is told not to send them in every step
                 copy_from_main(buffer)
             self.replicas.append(Replica(ddp, self.settings.allow_unused_parameters))
+
+    def evaluation_splitter(self, loader: Loader) -> Splitter:
+        limit = getattr(loader, "micro_batch", self.settings.micro_batch)
+        return Splitter(self.processes, limit, bitwise=self.settings.bitwise)
 
     def micro_batches(
         self, loader: Loader, order: SeedKey, noise: SeedKey, splitter: Splitter, first_batch: int = 0

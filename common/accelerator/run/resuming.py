@@ -1,12 +1,11 @@
 """Taking a run to where its folder left off.
 
-A checkpoint from within an epoch already has the effects of that epoch's opening code, which the resumed script runs
-again. So what that code logs is dropped, and if it has changed any state, the checkpoint is restored once more.
+Code between `for epoch` and `for batch` runs again when a run resumes within an epoch. The checkpoint has its effects
+already. So what that code logs is dropped, and if it has changed any state, the checkpoint is loaded once more.
 """
 
 import collections
 from collections.abc import Callable
-from pathlib import Path
 
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -17,6 +16,7 @@ from ..processes.group import on_main
 from ..record.metrics_log import Row
 from ..record.recorder import Recorder
 from ..saving.state import TrainingState, load_weights
+from ..saving.variables import Variables
 from .prepared import Prepared
 
 
@@ -44,31 +44,32 @@ class MidEpochResume:
         self.restorations += 1
 
 
-def resume(prepared: Prepared, state: TrainingState, record: Recorder) -> MidEpochResume | None:
+def resume(prepared: Prepared, state: TrainingState, variables: Variables, record: Recorder) -> MidEpochResume | None:
     checkpoint, progress, _ = record.earlier
     if not (checkpoint and progress):
         return None
-    stretched = progress.get("schedule_steps") != record.metadata["schedule_steps"] or formats.lacks_scheduler(progress)
 
     def restore_checkpoint() -> None:
-        state.restore(checkpoint, progress)
-        if stretched:
-            stretch_schedules(state)
+        variables.adopt(state.restore(checkpoint, progress))
 
     restore_checkpoint()
     sampled = len(prepared.position.samplings)
     vars(prepared.position).update(progress["position"])
     replay_samplers(prepared, sampled)
-    if unsaved := progress.get("unsaved"):
-        warn(
-            f"these variables had changed, and a resume does not restore them: {', '.join(unsaved)}. Count steps with "
-            "accelerator.updates, and hand other state to accelerator.register_for_checkpointing, as in a dict."
-        )
+    if progress["unsaved"]:
+        warn(f"the release that saved this checkpoint did not save these variables: {', '.join(progress['unsaved'])}.")
     return MidEpochResume(prepared, state, restore_checkpoint) if prepared.position.batches_in_epoch else None
 
 
-def stretch_schedules(state: TrainingState) -> None:
+def stretch_schedules(state: TrainingState, record: Recorder) -> None:
     """A LambdaLR is a function of the step, so it can follow a new length from the very next step."""
+    progress = record.earlier.progress
+    if (
+        not progress
+        or progress["schedule_steps"] == record.metadata["schedule_steps"]
+        and not formats.lacks_scheduler(progress)
+    ):
+        return
     for scheduler in state.schedulers():
         groups = scheduler.optimizer.param_groups
         if isinstance(scheduler, LambdaLR) and [group["lr"] for group in groups] == scheduler.get_last_lr():
@@ -91,20 +92,23 @@ def replay_samplers(prepared: Prepared, done: int) -> None:
             collections.deque(loader.batches(tuple(place)), maxlen=0)
 
 
-def restore_finished(state: TrainingState, record: Recorder, results: Row) -> bool:
+def restore_finished(state: TrainingState, variables: Variables, record: Recorder, results: Row) -> bool:
     """Gives the script all that it held, but for its optimizers' moments. Returns whether the weights are on disk."""
     folder = record.folder
-    whole = on_main(lambda: folder.has_own_weights(results) and bool(folder.read_json("model.json")))
-    found: tuple[Path, Row] | None = on_main(lambda: folder.final_state(record.earlier))
-    if found:
-        state.restore(*found, with_moments=False)
+    crc32 = results.get("weights", {}).get("crc32")
+    whole = on_main(lambda: folder.has_own_weights(crc32) and bool(folder.read_json("model.json")))
+    if found := on_main(lambda: folder.final_state(results["steps"])):
+        variables.adopt(state.restore(found, results, with_moments=False))
     elif not whole:
         raise UserError(f"{folder.weights} is missing or has changed, and no whole checkpoint holds its step.")
-    elif others := ", ".join(state.others):
-        warn(f"{folder.path} has no checkpoint of its last step, so the script gets its weights, but not [{others}].")
+    elif results["has_variables"] or len(state.others) > len(state.schedulers()):
+        raise UserError(
+            f"{folder.path} has lost the checkpoint of its last step, so the script cannot be given what it held then. "
+            f"Load {folder.weights} yourself, or train into another folder."
+        )
     if whole:
         load_weights(state.scored, folder.weights)
     else:
         warn(f"the final weights in {folder.path} are missing or have changed, and will be written again.")
-    on_main(lambda: folder.best_step(results.get("best_step")))
+    on_main(lambda: folder.return_to_best(results["best_step"], is_final=True))
     return whole

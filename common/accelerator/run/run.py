@@ -12,6 +12,7 @@ between two epochs, so it has the effects of all the script's code up to there.
 import enum
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import ClassVar
 
 from accelerate import Accelerator
@@ -24,18 +25,20 @@ from ..batches.unprepared import watching_unprepared_loops
 from ..display import summary
 from ..errors import UserError, warn
 from ..observer import notify
+from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..processes.rank_sync import RankSync
 from ..processes.watch import STOPPED_STATUS, watch
 from ..record.metrics_log import UNTIMED_STEPS, Row
 from ..record.recorder import Recorder
+from ..saving import frames
 from ..saving.state import TrainingState
-from ..saving.variables import Variables
+from ..saving.variables import Saved, Variables, from_all_ranks
 from ..steps.bitwise import BitwiseGradients
 from ..steps.gradients import Gradients
 from ..steps.steps import Steps
 from . import resuming
-from .epoch import Epoch, Stage
+from .epoch import Epoch
 from .evaluation import Evaluations
 from .loop import Loop
 from .position import Length
@@ -52,6 +55,7 @@ class Phase(enum.Enum):
 
 
 class Run(Loop):
+    abandoned: ClassVar[list[Path]] = []  # folders whose script did not call `end_training`
     open_run: ClassVar["Run | None"] = None  # the one that holds a folder, and this process's signals and hooks
 
     def __init__(
@@ -65,16 +69,18 @@ class Run(Loop):
         self.state = state
         self.loader = loader
         self.length = length
+        self.held_at_end: Saved | None = None  # the variables as the loop ended, before the code after it
+        self.has_variables = False
         self.handled = sys.exception()  # the run may begin in an `except` block
         self.record = Recorder(accelerator, self.prepared, state, loader, length)
         self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
         with self.record.releasing_on_failure():
+            self.variables = Variables(state, self.prepared.loaders)
             resume = self.restore()
             self.epoch = Epoch(self, length.epoch_number(self.position), resume)
             self.steps = self.make_steps(accelerator)
             self.saves = SaveSchedule(self.prepared.settings, length, self.position.updates, self.position.epochs)
             self.rank_sync = RankSync(accelerator.num_processes)
-            self.variables = Variables(state)
             if self.phase is Phase.LOOPING:
                 self.begin()
         Run.open_run = self
@@ -86,18 +92,18 @@ class Run(Loop):
 
     def restore(self) -> resuming.MidEpochResume | None:
         if self.phase is Phase.LOOPING:
-            return resuming.resume(self.prepared, self.state, self.record)
+            return resuming.resume(self.prepared, self.state, self.variables, self.record)
         results = self.record.earlier.results or {}
         vars(self.position).update(results["position"])
-        self.record.needs_repair = not resuming.restore_finished(self.state, self.record, results)
+        self.record.needs_repair = not resuming.restore_finished(self.state, self.variables, self.record, results)
         self.record.progress.say(summary.already_finished(self.record.folder.path, results))
         return None
 
     def make_steps(self, accelerator: Accelerator) -> Steps:
         prepared = self.prepared
         kind = BitwiseGradients if prepared.settings.bitwise else Gradients
-        gradients = kind(accelerator, self.state, prepared.replicas, prepared.compiled)
-        return Steps(gradients, prepared.optimizers, self.position, prepared.pending, self.length.accumulation)
+        gradients = kind(accelerator, self.state, prepared.replicas)
+        return Steps(gradients, prepared, self.length.accumulation, self.loader.total_batch_size)
 
     def begin(self) -> None:
         splitter = self.splitter()
@@ -108,19 +114,35 @@ class Run(Loop):
         self.record.progress.say(summary.opening_lines(self.record.accelerator, self.state, splitter, metadata))
 
     def remaining_epochs(self) -> Iterator[int]:
-        self.variables.watch_caller()
+        self.variables.begin_epochs(is_finished=self.phase is Phase.FINISHED_EARLIER)
         try:
             if self.phase is Phase.LOOPING:
+                self.after_restoring()
+                if self.position.epochs:
+                    frames.advance_enumerate(self.position.epochs)
                 watch.start()
                 with register_optimizer_step_post_hook(self.steps.note_step):
                     yield from self.each_epoch()
+                self.record.wait_for_save()
+                if any(exchange(watch.stop_requested)):
+                    self.stop()
                 self.phase = Phase.LOOP_OVER
         finally:  # also after a `break` or an exception, which look the same from here
             if self.phase is Phase.LOOPING:
                 self.phase = Phase.LOOP_LEFT
             if self.is_open:
+                if self.phase is not Phase.FINISHED_EARLIER and not self.is_saved:
+                    self.held_at_end = self.variables.capture()
                 watch.stop_at_once()
                 self.reseed(randomness.after_epochs(self.prepared.seed))
+
+    def after_restoring(self) -> None:
+        resuming.stretch_schedules(self.state, self.record)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the newest checkpoint has what the script held after its last epoch."""
+        return self.phase is Phase.LOOP_OVER and self.saves.holds(self.position)
 
     def each_epoch(self) -> Iterator[int]:
         position = self.position
@@ -157,7 +179,7 @@ class Run(Loop):
             self.sync_ranks(flush_losses=True)
         elif self.length.is_last_step(position):
             self.sync_ranks()
-            self.record.save(self.checkpoint(), held_back=True)
+            self.record.save(*self.checkpoint(), aside=self.record.folder.held_back)
             self.sync_ranks(flush_losses=True)
         elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
             self.sync_ranks()
@@ -167,8 +189,11 @@ class Run(Loop):
         completed = self.evaluations.completed
         self.evaluations.completed = 0
         place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
-        everyone, seconds, samples = self.rank_sync.hold(place, (self.prepared.pending.take(), self.saves.age))
-        all_pending, ages = zip(*everyone)
+        ours = self.prepared.pending.take(), self.saves.age, self.record.folder.failure()
+        everyone, seconds, samples = self.rank_sync.hold(place, ours)
+        all_pending, ages, failures = zip(*everyone)
+        if failures[0]:
+            raise UserError(failures[0])
         self.saves.note_sync(ages[0], self.rank_sync.stopping)
         self.record.write_logs(all_pending, self.epoch.number, flush_losses)
         self.record.add_time(seconds, samples, self.epoch.number)
@@ -176,19 +201,26 @@ class Run(Loop):
     def save_if_due(self) -> None:
         """Exits afterwards if a stop was asked for."""
         if self.saves.take_request(self.position):
-            self.record.save(self.checkpoint())
+            self.record.save(*self.checkpoint())
             self.saves.note_saved(self.position)
             self.rank_sync.restart_clock()
             notify("saved", run=self)
         if self.rank_sync.stopping:
-            step = self.position.updates
-            self.record.progress.say(f"Stopped and saved at step {step}. Run the same command again to continue.")
-            self.close()
-            raise SystemExit(STOPPED_STATUS)
+            self.stop()
 
-    def checkpoint(self) -> tuple[Row, Row, list[str]]:
-        weights, rest = self.state.capture(self.steps.spent_gradients())
-        return weights, rest, self.variables.unsaved(within_epoch=self.epoch.stage is Stage.STEPS)
+    def stop(self) -> None:
+        self.record.wait_for_save()
+        step = self.position.updates
+        self.record.progress.say(f"Stopped and saved at step {step}. Run the same command again to continue.")
+        self.close()
+        watch.take_request()
+        raise SystemExit(STOPPED_STATUS)
+
+    def checkpoint(self, is_final: bool = False) -> tuple[Row, Row]:
+        weights, rest = self.state.capture(set(self.state.parameters()) if is_final else self.steps.spent_gradients())
+        variables = self.held_at_end or self.variables.capture()
+        self.has_variables = any(key[:2] in self.variables.at_start for key in self.variables.changed)
+        return weights, rest | {"variables": from_all_ranks(variables)}
 
     def finish(self) -> None:
         """Only a clean end finishes a run, and results.json is written last."""
@@ -208,9 +240,13 @@ class Run(Loop):
             self.sync_ranks(flush_losses=True)
             ran_out = self.phase is Phase.LOOP_OVER
             ended_early = not ran_out and self.position.updates < self.length.updates
-            self.record.finish(self.record.results(ended_early), is_saved=ran_out and self.saves.holds(self.position))
+            final = None if self.is_saved else self.checkpoint(is_final=True)
+            self.record.finish(self.record.results(ended_early) | {"has_variables": self.has_variables}, final)
         self.close()
-        on_main(lambda: None)  # nobody goes on until the folder is free
+        if any(exchange(watch.take_request())):  # nobody goes on until the folder is free
+            raise SystemExit(STOPPED_STATUS)
+        if self.prepared.settings.best:
+            on_main(self.record.require_best)
         self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
         notify("finished", run=self)
 
@@ -229,7 +265,9 @@ class Run(Loop):
     def abandon(self) -> None:
         forgotten = self.phase is not Phase.FINISHED_EARLIER and not (UserError.latest or watch.failed)
         if forgotten and self.prepared.rank == 0:
-            warn(f"accelerator.end_training() was not called, so {self.record.folder.path} has no results.")
+            Run.abandoned.append(self.record.folder.path.absolute())
+            if not self.is_saved and self.position.updates:
+                self.record.keep_unfinished_weights()
         self.close()
         if forgotten:
             self.phase = Phase.ABANDONED

@@ -20,8 +20,9 @@ import torch
 from numpy._core.multiarray import _reconstruct, scalar  # private, but these are the names that pickles hold
 from torch import Tensor
 
+from .. import formats
 from ..errors import UserError, warn
-from .files import FORMAT_VERSION, as_json, checksum, sync, write_whole, writing
+from .files import as_json, checksum, sync
 
 WEIGHTS = "model.safetensors"
 REST = "optimizer.pt"
@@ -42,8 +43,11 @@ def separate(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def save_weights(weights: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
     try:
         safetensors.torch.save_file(separate(weights), path, metadata)
+        path.chmod(usual_mode)  # safetensors makes its files private
     except safetensors.SafetensorError as error:
         raise OSError(0, str(error)) from None
 
@@ -60,41 +64,42 @@ def save_rest(rest: dict[str, Any], path: Path) -> None:
         torch.serialization.set_crc32_options(computes_crc32)
 
 
-def save(root: Path, weights: dict[str, Tensor], rest: dict[str, Any], progress: dict[str, Any], keep: int) -> None:
-    partial = root / PARTIAL
-    try:
-        write(partial, weights, rest, progress)
-        publish(partial, progress["steps"], keep)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def write(folder: Path, weights: dict[str, Tensor], rest: dict[str, Any], progress: dict[str, Any]) -> None:
-    """The manifest comes last, so a folder that has one is whole."""
+    """Only this needs the live tensors. The files reach the system's cache, not yet the disk."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    with ThreadPoolExecutor() as pool, writing(folder / REST) as rest_file, writing(folder / WEIGHTS) as weights_file:
-        save_rest(rest, rest_file)
-        sums = {REST: pool.submit(checksum, rest_file.open("rb"))}  # while the disk is busy
-        save_weights(weights, weights_file)
-        sums[WEIGHTS] = pool.submit(checksum, weights_file.open("rb"))
-    write_whole(folder / PROGRESS, as_json(progress))
-    checksums = {name: each.result() for name, each in sums.items()}
-    checksums[PROGRESS] = checksum((folder / PROGRESS).open("rb"))
-    write_whole(folder / MANIFEST, as_json({"format_version": FORMAT_VERSION, "crc32": checksums}))
+    (folder / PROGRESS).write_bytes(as_json(progress))
+    with ThreadPoolExecutor(1) as pool:
+        weights_written = pool.submit(save_weights, separate(weights), folder / WEIGHTS)
+        save_rest(rest, folder / REST)
+        weights_written.result()
 
 
-def publish(folder: Path, step: int, keep: int) -> None:
-    """Gives a written checkpoint the name by which a resume finds it, and only then prunes."""
-    root = folder.parent
-    named = root / f"step-{step:08d}"
+def seal(folder: Path) -> None:
+    """The manifest comes last, so a folder that has one is whole."""
+    checksums = {name: checksum((folder / name).open("rb")) for name in CONTENTS}
+    for name in CONTENTS:
+        sync(folder / name)
+    (folder / MANIFEST).write_bytes(as_json({"format_version": formats.FORMAT_VERSION, "crc32": checksums}))
+    sync(folder / MANIFEST)
+    sync(folder)
+
+
+def publish(folder: Path, step: int) -> None:
+    """Gives a sealed checkpoint the name by which a resume finds it."""
+    named = folder.with_name(f"step-{step:08d}")
     if named.exists():  # `newest` passed it over
-        named.rename(root / f"damaged-{named.name}-{time.time_ns()}")
+        named.rename(folder.with_name(f"damaged-{named.name}-{time.time_ns()}"))
     folder.rename(named)
-    sync(root)
-    ours = [each for each in newest_first(root) if each <= named and holds_only_our_files(each)]
+    sync(folder.parent)
+
+
+def prune(root: Path, newest: int, keep: int, spared: int | None = None) -> None:
+    ours = [each for each in newest_first(root) if int(each.name[5:]) <= newest and holds_only_our_files(each)]
     for old in ours[keep:]:
-        shutil.rmtree(old.rename(folder))  # renamed first, so that a half-deleted one has no step's name
+        if int(old.name[5:]) != spared:
+            shutil.rmtree(root / PARTIAL, ignore_errors=True)
+            shutil.rmtree(old.rename(root / PARTIAL))  # renamed first, so that a half-deleted one has no step's name
 
 
 def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -112,8 +117,7 @@ def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
 
 def verified_progress(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {manifest['format_version']}. Upgrade ddp-recipes to read it.")
+    formats.require_known(manifest, folder)
     for name in CONTENTS:
         if checksum((folder / name).open("rb")) != manifest["crc32"][name]:
             raise ValueError(f"{name} does not match its checksum")

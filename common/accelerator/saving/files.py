@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,26 +13,27 @@ from typing import IO, Any
 
 from ..errors import UserError, warn
 
-FORMAT_VERSION = 3  # of checkpoints, model.json and results.json
-
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Gives a file to fill, which takes the place of `path` once it is on the disk."""
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")  # a folder: safetensors adds a file of its own
+    partial = scratch / path.name
     try:
+        scratch.mkdir(exist_ok=True)
         partial.touch()
-        usual_mode = partial.stat().st_mode
         yield partial
-        partial.chmod(usual_mode)  # safetensors makes its files private
         sync(partial)
         partial.replace(path)
         sync(path.parent)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Fix that, then run the same command again.") from None
+        raise UserError(cannot_write(path, error)) from None
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def cannot_write(path: Path, error: OSError) -> str:
+    return f"cannot write {path}: {error.strerror}. Fix that, then run the same command again."
 
 
 def write_whole(path: Path, content: bytes) -> None:

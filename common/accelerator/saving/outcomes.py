@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..errors import UserError, warn_once
+from ..errors import UserError
 from ..processes.exchange import exchange
 from ..steps.batchnorm import tracking_layers
 from .state import TrainingState, fingerprint
@@ -20,31 +20,35 @@ class OutcomeCheck:
         state = self.state
         names: dict[Tensor, str] = {}
         for number, module in enumerate(state.modules):
+            saved = module.state_dict()
             for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-                names.setdefault(tensor, f"{name} (of the {type(module).__name__})" if number else name)
-        parameters = {names.get(each, "a parameter outside the models"): each for each in state.parameters()}
-        saved = {name for module in state.modules for name in module.state_dict()}
-        buffers = {n: each for each, n in names.items() if n not in parameters and n.split(" (")[0] in saved}
-        statistics = {names[each]: each for layer in tracking_layers(state.modules) for each in layer.buffers()}
+                if name in saved:
+                    names.setdefault(tensor, f"{name} (of model {number + 1})" if number else name)
+        for number, parameter in enumerate(state.parameters()):
+            names.setdefault(parameter, f"parameter {number}, outside the models")
+        learnt = {*state.parameters(), *(each for layer in tracking_layers(state.modules) for each in layer.buffers())}
 
-        broken = [n for n, each in (parameters | statistics).items() if each not in self.masks and not is_finite(each)]
-        everyone = exchange((broken, {name: fingerprint(each) for name, each in (parameters | buffers).items()}))
-        if broken := [name for theirs, _ in everyone for name in theirs]:
+        sums = {name: fingerprint(each) for each, name in names.items()}
+        checked = learnt - self.masks
+        everyone = exchange(([name for each, name in names.items() if each in checked and not is_finite(each)], sums))
+        differing = [each for each, name in names.items() if len({theirs.get(name) for _, theirs in everyone}) > 1]
+        broken = [name for theirs, _ in everyone for name in theirs]
+        if broken:
             raise UserError(
-                f"{broken[0]} is NaN or infinite at step {step}. {KEPT} Likely causes: a learning rate that is too "
-                "high, a sample that holds NaN, or a loss that hides NaN from the log but not from the gradient."
+                f"{broken[0]} is NaN or infinite at step {step}. {KEPT} Likely "
+                "causes: a learning rate that is too high, a sample that holds NaN, or a loss that hides NaN from the "
+                "log but not from the gradient."
             )
-        differing = [name for name in everyone[0][1] if len({theirs.get(name) for _, theirs in everyone}) > 1]
-        if differing and differing[0] in parameters:
+        if differing and isinstance(differing[0], torch.nn.Parameter):
             raise UserError(
-                f"the processes hold different weights at step {step}, first in {differing[0]}. {KEPT} Likely causes: "
-                "a learning rate or a decision that follows one process's own loss or score (gather it first), or "
-                "weights that only some processes change, or change from their own samples or random numbers."
+                f"the processes hold different weights at step {step}, first in {names[differing[0]]}. {KEPT} Likely "
+                "causes: a learning rate or a decision that follows one process's own loss or score (gather it first), "
+                "weights that one process changes, or an optimizer that rounds otherwise on unlike machines."
             )
         if differing:
-            warn_once(
-                f"the buffer {differing[0]} differs between the processes: each has learnt it from its own samples, "
-                "and the main process's is saved. The result depends on the number of processes, and on resuming."
+            raise UserError(
+                f"the buffer {names[differing[0]]} differs between the processes at step {step}, since each has learnt "
+                f"it from its own samples. {KEPT} Update it from values that accelerator.gather_for_metrics gives."
             )
 
 

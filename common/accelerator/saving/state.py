@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from .. import formats
-from ..errors import UserError, warn
+from ..errors import UserError
 from ..processes.group import copy_from_main, from_main, work_while_others_wait
 from . import checkpoint
 
@@ -35,6 +35,8 @@ class TrainingState:
                 return accelerator.unwrap_model(each, keep_torch_compile=False)
             return each
 
+        self.wrappers = [*optimizers, *accelerator._schedulers]  # private: Accelerate lists them nowhere else
+        self.unprepared: list[LRScheduler] = []
         self.scaler = accelerator.scaler
         self.device = accelerator.device
         self.models: list[nn.Module] = distinct(map(unwrapped, models))
@@ -57,15 +59,13 @@ class TrainingState:
         return distinct(layer for module in self.modules for layer in module.modules())
 
     def schedulers(self) -> list[LRScheduler]:
-        return [each for each in self.others.values() if isinstance(each, LRScheduler)]
+        return distinct([*(each for each in self.others.values() if isinstance(each, LRScheduler)), *self.unprepared])
 
-    def warn_of_unsaved_schedulers(self) -> None:
-        scheduled = [inner_optimizer(each.optimizer) for each in self.others.values() if hasattr(each, "optimizer")]
-        if any("initial_lr" in each.param_groups[0] and each not in scheduled for each in self.optimizers):
-            warn(
-                "a scheduler will not be saved, so a resumed run would start it afresh. Pass it to "
-                "accelerator.prepare: it then also steps once per update, however many micro-batches that has."
-            )
+    def note_unprepared(self, variables: Iterable[Any]) -> None:
+        """The schedulers among the script's variables and their attributes, which are saved as any variable is."""
+        held = [each for value in variables for each in (value, *getattr(value, "__dict__", {}).values())]
+        found = [each for each in held if isinstance(each, LRScheduler) and each not in self.schedulers()]
+        self.unprepared = [each for each in distinct(found) if inner_optimizer(each.optimizer) in self.optimizers]
 
     def capture(self, spent: Container[Tensor] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The first model's weights, and all the rest. Both still share memory with the live objects.
@@ -95,8 +95,11 @@ class TrainingState:
             require_loadable(type(each).__name__, each.state_dict()["param_groups"])
         return self.models[0].state_dict(), rest
 
-    def restore(self, folder: Path, progress: dict[str, Any], with_moments: bool = True) -> None:
-        """The main process reads, and sends one tensor at a time, so that no other needs the files."""
+    def restore(self, folder: Path, progress: dict[str, Any], with_moments: bool = True) -> list[Any]:
+        """The main process reads, and sends one tensor at a time, so that no other needs the files.
+
+        Returns each rank's variables.
+        """
         for optimizer in self.optimizers:
             optimizer.state.clear()  # makes room
         load_weights(self.models[0], folder / checkpoint.WEIGHTS)
@@ -108,10 +111,7 @@ class TrainingState:
             return rest if with_moments else without_moments(rest)
 
         rest = shared(work_while_others_wait(read, PartialState().is_main_process))
-        if rest["others"] is None:
-            if self.others:
-                warn(f"the checkpoint has only the model and optimizer, so [{', '.join(self.others)}] start afresh.")
-        elif rest["others"].keys() != self.others.keys():
+        if rest["others"].keys() != self.others.keys():
             raise UserError(
                 f"beside the model and the optimizer, the checkpoint holds [{', '.join(rest['others'])}], but the "
                 f"script has prepared or registered [{', '.join(self.others)}]. Undo that, or use another folder."
@@ -120,6 +120,7 @@ class TrainingState:
             self.load(rest)
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"the checkpoint does not fit the script: {str(error)[:600]}") from None
+        return rest["variables"]
 
     def load(self, rest: dict[str, Any]) -> None:
         parameters = self.parameters()
@@ -129,7 +130,7 @@ class TrainingState:
                 optimizer.param_groups.append({"params": [parameters[number] for number in numbers]})
         if rest["optimizer"]:
             load_optimizer(self.optimizers[0], rest["optimizer"])
-        for name, saved in (rest["others"] or {}).items():
+        for name, saved in rest["others"].items():
             live = self.others[name]
             if isinstance(live, Optimizer):
                 load_optimizer(live, saved)
@@ -163,7 +164,7 @@ def without_moments(rest: dict[str, Any]) -> dict[str, Any]:
     def settings_of(optimizer: dict[str, Any] | None) -> dict[str, Any] | None:
         return optimizer and {"settings": optimizer.get("settings", optimizer.get("param_groups", []))}
 
-    others = rest["others"] and {n: settings_of(x) if "optimizer" in n else x for n, x in rest["others"].items()}
+    others = {n: settings_of(x) if "optimizer" in n else x for n, x in rest["others"].items()}
     return rest | {"optimizer": settings_of(rest["optimizer"]), "others": others, "gradients": [], "zero_gradients": []}
 
 

@@ -20,8 +20,8 @@ class BitwiseGradients(Gradients):
 
     always_accumulates = True
 
-    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica], compiled: bool) -> None:
-        super().__init__(accelerator, state, replicas, compiled)
+    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica]) -> None:
+        super().__init__(accelerator, state, replicas)
         self.statistics_sums: dict[int, OrderedSum] = {}  # by call of `backward`
         self.counted: Tensor | None = None  # the statistics that an earlier `backward` of this body has taken
         self.other_buffers: list[tuple[nn.Module, str]] = []
@@ -30,8 +30,8 @@ class BitwiseGradients(Gradients):
     def connect(self) -> None:
         if self.statistics.synced:
             raise UserError("bitwise cannot go with SyncBatchNorm, whose batches depend on the number of processes.")
-        if self.compiled:  # under DDP, dynamo cuts the graph at the buckets, and may then round otherwise
-            torch._dynamo.config.optimize_ddp = False  # torch's documented switch, despite the underscore
+        # Under DDP, dynamo cuts the graph at the buckets, and may then round otherwise.
+        torch._dynamo.config.optimize_ddp = False  # torch's documented switch, despite the underscore
         self.set_reducing(True)
 
     def begin_epoch(self) -> None:

@@ -5,8 +5,9 @@ the whole update. So zeroing, clipping and stepping do what they do on one proce
 """
 
 import contextlib
+import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,15 @@ GradientList = list[Tensor | None]
 Amount = float | Tensor  # a tensor if it lies on a GPU, where reading it would make the host wait
 
 
+class Weighting(NamedTuple):
+    """The loss counts `weight` times. The step is divided by its total `targets`, over its `samples` if given."""
+
+    weight: Amount
+    targets: Amount | None = None
+    samples: float | None = None
+    may_be_nan: bool = False  # if its weight is 0
+
+
 @dataclass
 class GradientSum:
     """What the update's micro-batches have added up so far, for one call of `backward` in the loop's body."""
@@ -31,6 +41,7 @@ class GradientSum:
     gradients: GradientList = field(default_factory=list)
     ordered: OrderedSum | None = None
     targets: Amount = 0.0
+    samples: float = 0.0
 
 
 @dataclass
@@ -42,6 +53,7 @@ class MicroStep:
     accumulates: bool  # its update has other micro-batches in this process
     backwards: int = 0
     stepped: bool = False
+    may_be_nan: bool = False  # the loss of the current backward pass
 
 
 class Parameters:
@@ -60,15 +72,16 @@ class Gradients:
 
     always_accumulates = False
 
-    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica], compiled: bool) -> None:
+    def __init__(self, accelerator: Accelerator, state: TrainingState, replicas: list[Replica]) -> None:
         self.accelerator = accelerator
         self.state = state
         self.replicas = replicas
-        self.compiled = compiled
         self.processes = accelerator.num_processes
         self.parameters = Parameters(state, replicas)
         self.statistics = self.find_statistics()
         self.sums: list[GradientSum] = []
+        self.counts: Tensor | None = None  # of targets and samples, which travel in DDP's last bucket
+        self.summed_counts: Tensor | None = None
         self.micro_step = MicroStep(MicroBatch([], 0, PADDING, 0, 0, 1, True, True), True, False)
 
     def connect(self) -> None:
@@ -106,9 +119,9 @@ class Gradients:
             if replica.ddp.require_backward_grad_sync != reducing:
                 replica.ddp.require_backward_grad_sync = reducing
 
-    def backward(self, loss: Tensor, weight: Amount, targets: Amount | None, options: dict[str, Any]) -> Amount:
-        """Adds `weight` times the loss to the update. Given `targets`, the update is divided by its total of them,
-        which the last micro-batch returns."""
+    def backward(self, loss: Tensor, weighting: Weighting, options: dict[str, Any]) -> Amount:
+        """Adds the loss to the step. Its last micro-batch returns what the step was divided by."""
+        weight, targets, samples, self.micro_step.may_be_nan = weighting
         micro_step = self.micro_step
         if micro_step.stepped and micro_step.accumulates:
             raise UserError(
@@ -121,51 +134,66 @@ class Gradients:
             self.sums.append(GradientSum())
         running = self.sums[micro_step.backwards]
         micro_step.backwards += 1
+        running.targets = running.targets + (0 if targets is None else targets)
+        running.samples += samples or 0
         total: Amount = 1.0
-        if targets is not None:
-            running.targets = running.targets + targets
-            if micro_step.closes_step:
-                total = self.total_of(running.targets)
-        if micro_step.accumulates:
-            self.backward_aside(running, loss, weight, total, options)
-        else:
-            self.differentiate(loss, weight / total, options)
+        self.counts = None
+        if micro_step.closes_step and samples is not None:
+            self.counts = torch.stack([self.on_device(running.targets), self.on_device(running.samples)])
+        elif micro_step.closes_step and targets is not None:
+            total = divisor(self.summed(self.on_device(running.targets)))
+        self.summed_counts = None
+
+        is_divided_later = self.counts is not None
+        if micro_step.accumulates or is_divided_later and any(each.grad is not None for each in self.parameters.all):
+            earlier = self.take_gradients(copy=micro_step.closes_step)
+            self.deliver(self.add_to(running, loss, weight, options), earlier, total := self.final(total))
+            return total
+        self.differentiate(loss, weight / total, options)
+        if is_divided_later:
+            total = self.final(total)
+            divide([each.grad for each in self.parameters.all], total)
         return total
 
-    def total_of(self, targets: Amount) -> Amount:
-        total = torch.zeros((), dtype=torch.float64, device=self.accelerator.device) + targets
-        if self.processes > 1:
-            dist.all_reduce(total)
-        total = total.float()  # rounded, which hides the order of the processes
-        if total.is_cuda:
-            return total.masked_fill(total == 0, 1)
-        return total.item() or 1.0
+    def on_device(self, amount: Amount) -> Tensor:
+        return torch.zeros((), dtype=torch.float64, device=self.accelerator.device) + amount
 
-    def backward_aside(
-        self, running: GradientSum, loss: Tensor, weight: Amount, total: Amount, options: dict[str, Any]
-    ) -> None:
-        visible = self.take_gradients(copy=self.micro_step.closes_step)
-        sums = self.add_to(running, loss, weight, options) or [None] * len(visible)
-        for parameter, earlier, gradient in zip(self.parameters.all, visible, sums):
+    def summed(self, counts: Tensor) -> Tensor:
+        if self.processes > 1:
+            dist.all_reduce(counts)
+        return counts.float()  # rounded, which hides the order of the processes
+
+    def final(self, total: Amount) -> Amount:
+        """After the backward pass: the mean number of targets for each sample, if that is what divides the step."""
+        if self.counts is None:
+            return total
+        targets, samples = self.summed(self.counts) if self.summed_counts is None else self.summed_counts
+        return divisor(targets / samples)
+
+    def deliver(self, sums: GradientList | None, earlier: GradientList, total: Amount) -> None:
+        """On top of the gradients that the script had kept."""
+        divide(sums or [], total)
+        for parameter, kept, gradient in zip(self.parameters.all, earlier, sums or [None] * len(earlier)):
             if gradient is None:
-                parameter.grad = earlier
-                continue
-            if isinstance(total, Tensor) or total != 1:
-                gradient /= total
-            parameter.grad = gradient if earlier is None else earlier + gradient
+                parameter.grad = kept
+            else:
+                parameter.grad = gradient if kept is None else kept + gradient
 
     def add_to(
         self, running: GradientSum, loss: Tensor, weight: Amount, options: dict[str, Any]
     ) -> GradientList | None:
         """Returns the update's gradients, in its last micro-batch."""
         parameters = self.parameters.all
-        if self.compiled and not running.gradients and self.accelerator.device.type == "cuda":
-            # Left to the backward pass, gradients would lie in a CUDA graph's memory, which the next one reuses.
-            running.gradients = [torch.zeros_like(each) if each.requires_grad else None for each in parameters]
+        known = [each is not None for each in running.gradients] + [False] * len(parameters)
         for parameter in reversed(parameters[: len(running.gradients)]):
             parameter.grad = running.gradients.pop()
         self.differentiate(loss, weight, options)
         running.gradients = self.take_gradients()
+        if self.accelerator.device.type == "cuda" and has_compiled() and not self.micro_step.closes_step:
+            # A new gradient may lie in a CUDA graph's memory, which the next backward pass reuses.
+            running.gradients = [
+                x if x is None or is_known else x.clone() for x, is_known in zip(running.gradients, known)
+            ]
         return running.gradients if self.micro_step.closes_step else None
 
     def take_gradients(self, copy: bool = False) -> GradientList:
@@ -181,7 +209,7 @@ class Gradients:
         """With no loss, it only keeps this process in step with the others."""
         self.statistics.expect_backward()
         for replica in self.replicas:
-            replica.expect_backward(self.micro_step.closes_step)
+            replica.expect_backward(self.micro_step.closes_step, self.counts)
             if loss is None:
                 replica.give_zeros([each for each in replica.parameters if each.requires_grad], arm=True)
         if loss is not None:
@@ -190,13 +218,16 @@ class Gradients:
             for replica in self.replicas:
                 replica.complete()
             self.reduce_outside_ddp()
+        self.summed_counts = next((each.counts for each in self.replicas if each.counts is not None), None)
         summed = next((each.statistics for each in self.replicas if each.statistics is not None), None)
         self.statistics.settle(self.micro_step.micro_batch, summed)
 
     def run_backward(self, loss: Tensor, weight: Amount, options: dict[str, Any]) -> None:
         on_gpu = isinstance(weight, Tensor)
         with contextlib.ExitStack() as hooks:
-            if on_gpu or not weight:  # a loss without weight may be 0 / 0, and NaN times zero is NaN
+            if (
+                self.micro_step.may_be_nan if on_gpu else not weight
+            ):  # a loss without weight may be 0 / 0, and NaN times zero is NaN
                 weightless = weight == 0 if on_gpu else None
                 for parameter in self.parameters.all:
                     if parameter.requires_grad:
@@ -258,3 +289,20 @@ def zeroed(gradient: Tensor | None, only_if: Any) -> Tensor | None:
     if gradient.is_sparse:  # it has no masked_fill
         return torch.zeros_like(gradient) if only_if else gradient
     return gradient.masked_fill(only_if, 0)
+
+
+def divisor(total: Tensor) -> Amount:
+    return total.masked_fill(total == 0, 1) if total.is_cuda else total.item() or 1.0
+
+
+def divide(gradients: GradientList, total: Amount) -> None:
+    if isinstance(total, Tensor) or total != 1:
+        for gradient in gradients:
+            if gradient is not None:
+                gradient /= total
+
+
+def has_compiled() -> bool:
+    """Whether anything has been compiled, in whichever way and whenever."""
+    dynamo = sys.modules.get("torch._dynamo.utils")  # private: a model does not show that it is called from a graph
+    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])

@@ -35,7 +35,9 @@ class Replica:
         self.reached = reached  # by the latest backward pass
         self.all_used = torch.ones(len(self.parameters), device=self.parameters[0].device)
         self.used = self.all_used  # which parameters have a gradient: here, and after the reduction in any process
-        self.hooked = False
+        self.hooked: bool | None = None  # False if the script has a hook of its own
+        self.own_counts: Tensor | None = None
+        self.counts: Tensor | None = None  # summed, if they have come along
         self.take_statistics: Callable[[], Tensor | None] = lambda: None
         self.statistics: Tensor | None = None  # summed, if they have come along
 
@@ -43,9 +45,7 @@ class Replica:
         if self.all_used.is_cuda and any(each.requires_grad for each in self.sparse):
             raise UserError("NCCL cannot reduce sparse gradients. Make the embedding with sparse=False.")
         if self.allows_unused or with_statistics:
-            with contextlib.suppress(RuntimeError):  # the script has a hook of its own
-                self.ddp.register_comm_hook(weakref.ref(self), reduce_bucket)
-                self.hooked = True
+            self.hook()
         if not self.ddp.static_graph:
             # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.
             # With that over, a resumed run rounds as an unbroken one does.
@@ -58,7 +58,17 @@ class Replica:
             for parameter, gradient in zip(self.parameters, restored):
                 parameter.grad = gradient
 
-    def expect_backward(self, reduce: bool) -> None:
+    def hook(self) -> None:
+        self.hooked = False
+        with contextlib.suppress(RuntimeError):
+            self.ddp.register_comm_hook(weakref.ref(self), reduce_bucket)
+            self.hooked = True
+
+    def expect_backward(self, reduce: bool, counts: Tensor | None) -> None:
+        if counts is not None and self.hooked is None:
+            self.hook()
+        self.own_counts = counts
+        self.counts = None
         self.reached.clear()
         self.used = self.all_used
         self.statistics = None
@@ -98,9 +108,11 @@ class Replica:
             each.requires_grad_(False)
 
     def reduce_with_extras(self, gradients: Tensor) -> None:
-        """The last bucket takes along BatchNorm's statistics, and which parameters were used."""
+        """The last bucket takes along BatchNorm's statistics, the loss's counts, and which parameters were used."""
         statistics = self.take_statistics()
         extras = [] if statistics is None else [statistics]
+        if self.own_counts is not None:
+            extras.append(self.own_counts.float())
         if self.allows_unused:
             extras.append(self.used)
         apart = gradients.is_sparse or (self.allows_unused and len(gradients) > LARGE_BUCKET)
@@ -115,7 +127,9 @@ class Replica:
         if not apart:
             gradients.copy_(sums.pop(0))
         if statistics is not None:
-            self.statistics = sums[0]
+            self.statistics = sums.pop(0)
+        if self.own_counts is not None:
+            self.counts = sums[0].float()
         if self.allows_unused:
             self.used = sums[-1]
 

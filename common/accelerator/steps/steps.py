@@ -1,37 +1,37 @@
 """The update in the making: what its losses weigh, which optimizers have stepped, and what a body must not do."""
 
+import math
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..batches.micro_batches import MicroBatch
-from ..errors import UserError, warn_once
+from ..errors import UserError
+from ..processes.group import from_main
 from ..processes.watch import watch
-from ..record.metrics_log import PendingLogs
-from ..run.position import Position
+from ..run.prepared import Prepared
 from ..saving.state import parameters_of
-from .gradients import Amount, Gradients, MicroStep
-from .optimizer import Optimizer
+from . import losses
+from .gradients import Amount, Gradients, MicroStep, Weighting
 
 
 class Steps:
-    """`body` is set while the training loop's body runs. `position.updates` reaches `number` with the first step."""
+    """`micro_step` is set while the training loop's body runs. `position.updates` reaches `number` as it steps."""
 
-    def __init__(
-        self,
-        gradients: Gradients,
-        optimizers: list[Optimizer],
-        position: Position,
-        pending: PendingLogs,
-        accumulation: int,
-    ) -> None:
+    def __init__(self, gradients: Gradients, prepared: Prepared, accumulation: int, usual_batch: int | None) -> None:
         self.gradients = gradients
-        self.optimizers = optimizers
-        self.position = position
-        self.pending = pending
+        self.optimizers = prepared.optimizers
+        self.position = prepared.position
+        self.pending = prepared.pending
         self.accumulation = accumulation
-        self.number = position.updates
+        self.usual_batch = usual_batch
+        self.splits_batches = gradients.processes > 1 or accumulation > 1 or bool(prepared.settings.micro_batch)
+        self.has_targets = False  # a loss of torch's has told how many targets it is a mean over
+        self.first_steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()  # of unprepared optimizers
+        self.scheduled: list[int] = []  # how often each unprepared scheduler had stepped as the body began
+        self.number = self.position.updates
         self.micro_step: MicroStep | None = None
         self.backwards_in_batch = 0  # by the body of the batch's first micro-batch
         self.stepped: list[torch.optim.Optimizer] = []  # since the latest backward pass
@@ -44,9 +44,10 @@ class Steps:
     def begin_micro_batch(self, micro_batch: MicroBatch, closes_step: bool) -> None:
         if micro_batch.first:
             self.number = self.position.updates + 1
+        self.scheduled = [each.last_epoch for each in self.gradients.state.unprepared]
         self.micro_step = self.gradients.begin_micro_batch(micro_batch, closes_step)
 
-    def backward(self, loss: Tensor, count: Any, reduction: str, options: dict[str, Any]) -> None:
+    def backward(self, loss: Tensor, count: Any, reduction: str | None, options: dict[str, Any]) -> None:
         micro_step = self.micro_step
         assert micro_step
         micro_batch = micro_step.micro_batch
@@ -55,18 +56,46 @@ class Steps:
         if micro_step.closes_step and self.stepped:
             self.look_at_used_gradients()
 
-        weight: Amount
-        if count is None:
-            share = 1 if reduction == "sum" else len(micro_batch.slice.offsets) / len(micro_batch.batch)
-            weight = micro_batch.slice.weight * share / self.accumulation
-        elif isinstance(count, Tensor) and count.is_cuda:
-            weight = count.detach().reshape(()).double() * micro_batch.slice.weight
-        else:
-            weight = float(count) * micro_batch.slice.weight
+        weighting = self.weigh(loss, count, reduction, micro_batch)
+        if self.gradients.accelerator.scaler and weighting.targets is not None:
+            weighting = self.within_fp16(weighting, micro_step)
         name = f"loss_{micro_step.backwards + 1}" if micro_step.backwards else "loss"
-        self.pending.add_loss(self.number, name, loss, weight)
-        total = self.gradients.backward(loss, weight, None if count is None else weight, options)
-        self.pending.divisors[self.number, name] = total
+        self.pending.add_loss(self.number, name, loss, weighting.weight)
+        self.pending.divisors[self.number, name] = self.gradients.backward(loss, weighting, options)
+
+    def weigh(self, loss: Tensor, count: Any, reduction: str | None, micro_batch: MicroBatch) -> Weighting:
+        samples = len(micro_batch.slice.offsets)
+        each = micro_batch.slice.weight
+        if count is not None:
+            return Weighting(each * amount(count), each * amount(count), may_be_nan=True)
+        found = losses.Reduction(is_sum=reduction == "sum")
+        if reduction is None and self.splits_batches:
+            found = losses.read(loss, samples, is_split=micro_batch.real > 1)
+            if isinstance(found.is_doubtful, Tensor) and micro_batch.real > 1 and each:
+                self.pending.doubts.append(found.is_doubtful)
+        self.has_targets |= found.targets is not None
+        batch = len(micro_batch.batch)
+        if not self.has_targets:
+            return Weighting(each * (1 if found.is_sum else samples / batch) / self.accumulation)
+        # A loss weighs its targets for each sample of the batch, and the step is divided by their mean afterwards.
+        targets = samples if found.targets is None else amount(found.targets)
+        weight = each * (1 if found.is_sum else targets / batch) / self.accumulation
+        share = each * (self.usual_batch or batch) / batch
+        return Weighting(weight, share * targets, share * samples, may_be_nan=found.has_class_weights)
+
+    def within_fp16(self, weighting: Weighting, micro_step: MicroStep) -> Weighting:
+        """The total of targets is known only after the backward pass, which a sum over all pixels would overflow.
+
+        So the loss is divided by an estimate of it first. A power of two changes no rounding.
+        """
+        units = self.position.loss_units
+        units += [0.0] * (micro_step.backwards + 1 - len(units))
+        if not units[micro_step.backwards]:
+            estimate = from_main(float(weighting.weight)) * micro_step.micro_batch.real * self.accumulation
+            units[micro_step.backwards] = 2.0 ** round(math.log2(estimate)) if estimate else 0.0
+        unit = units[micro_step.backwards] or 1.0
+        assert weighting.targets is not None
+        return weighting._replace(weight=weighting.weight / unit, targets=weighting.targets / unit)
 
     def look_at_used_gradients(self) -> None:
         if self.clears_gradients is None:
@@ -99,11 +128,10 @@ class Steps:
             raise UserError(
                 f"{name} was not prepared, so it would not be saved, and would step in every micro-batch. {remedy}"
             )
-        if own:
-            warn_once(
-                f"an optimizer ({name}) steps, but was not prepared. So its parameters are not saved, and learn only "
-                f"from this process's samples. {remedy}"
-            )
+        # One that is made for a single step, as for an adversarial example, learns nothing that lasts.
+        lasts = own and self.micro_step and self.first_steps.setdefault(optimizer, self.number) != self.number
+        if lasts and self.micro_step and self.micro_step.micro_batch.real > 1:
+            raise UserError(f"{name} was not prepared, so it would learn from each micro-batch by itself. {remedy}")
 
     def note_learning_rates(self, micro_step: MicroStep, optimizer: torch.optim.Optimizer) -> None:
         if not micro_step.closes_step:
@@ -121,6 +149,9 @@ class Steps:
         micro_step = self.micro_step
         assert micro_step
         overflowed = self.update_loss_scale()
+        unprepared = self.gradients.state.unprepared
+        if not micro_step.micro_batch.last and self.scheduled != [each.last_epoch for each in unprepared]:
+            raise UserError("a scheduler steps in every micro-batch. Pass it to accelerator.prepare.")
         if micro_step.stepped and not micro_step.backwards:
             raise UserError("an optimizer stepped without accelerator.backward(loss), which weighs the micro-batches.")
         if micro_step.micro_batch.first:
@@ -168,3 +199,8 @@ def uneven_backwards() -> UserError:
         "would see only part of the batch. An optimizer's closure does this, since only the last micro-batch runs it. "
         "Give each process one micro-batch: leave out micro_batch (--batch-size) and gradient accumulation."
     )
+
+
+def amount(count: Any) -> Amount:
+    is_on_gpu = isinstance(count, Tensor) and count.is_cuda
+    return count.detach().reshape(()).double() if is_on_gpu else float(count)

@@ -1,0 +1,100 @@
+"""A run's code: the syntax trees of the script and of the user's own modules. Comments and layout do not count."""
+
+import ast
+import functools
+import hashlib
+import os
+import sys
+import sysconfig
+import weakref
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import secrets
+
+SCRIPT = "__main__"
+OUR_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]  # `common`, or a copy of the accelerator
+LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
+
+Code = dict[str, dict[str, Any]]  # by module: its path from the script's folder, its digest, and each flag's digest
+
+first_read = weakref.WeakKeyDictionary[ModuleType, bytes]()  # a file may be edited while its module runs
+
+
+@functools.cache
+def is_own_file(file: str) -> bool:
+    return not (file.startswith(LIBRARY_FOLDERS) or f"-packages{os.sep}" in file)
+
+
+def sources(script: Path) -> dict[str, tuple[str, bytes]]:
+    """By module: its path from the script's folder, and its text."""
+    found = {SCRIPT: (script.name, script.read_bytes())} if script.is_file() else {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not (isinstance(file, str) and file.endswith(".py") and is_own_file(file) and os.path.isfile(file)):
+            continue
+        is_script = os.path.abspath(file) == str(script)
+        if is_script or not name.startswith(("common.", "__")):
+            if module not in first_read:
+                first_read[module] = Path(file).read_bytes()
+            found[SCRIPT if is_script else name] = os.path.relpath(file, script.parent), first_read[module]
+    return found
+
+
+def describe(script: Path) -> Code:
+    return {name: {"path": path} | digests(text) for name, (path, text) in sources(script).items()}
+
+
+@functools.cache
+def digests(text: bytes) -> dict[str, Any]:
+    """The lines that declare flags stand apart, since adding one changes no run."""
+    flags: dict[str, str] = {}
+
+    def outline(node: Any) -> Any:
+        """Without empty fields, which each version of Python has others of."""
+        if isinstance(node, ast.Constant):
+            return repr(node.value)
+        if isinstance(node, ast.JoinedStr):  # some versions leave empty pieces in it
+            node.values = [each for each in node.values if getattr(each, "value", None) != ""]
+        if isinstance(node, list):
+            return [each for each in map(outline, node) if each is not None] or None
+        if not isinstance(node, ast.AST):
+            return node
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            return None
+        if isinstance(node, ast.Expr) and (name := declared_flag(node.value)):
+            call: Any = node.value
+            call.keywords = [each for each in call.keywords if each.arg != "help"]
+            flags[name] = digest([flags.get(name), outline(call)])
+            return None
+        fields = ((name, outline(value)) for name, value in ast.iter_fields(node))
+        return type(node).__name__, [field for field in fields if field[1] is not None]
+
+    try:
+        return {"digest": digest(outline(ast.parse(secrets.hidden_in_source(text, set())))), "flags": flags}
+    except (SyntaxError, ValueError):
+        return {"digest": digest(text), "flags": {}}
+
+
+def declared_flag(node: ast.expr) -> str | None:
+    if not isinstance(node, ast.Call) or not ast.unparse(node.func).endswith(("add_argument", "flag", "add")):
+        return None
+    texts = [str(each.value) for each in node.args if isinstance(each, ast.Constant)]
+    return next((text[2:].replace("-", "_") for text in texts if text.startswith("--")), None)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def edited(now: Code, before: Code, script: Path) -> list[str]:
+    """The files that differ. A module that is imported only later in the run is looked for where it was."""
+    found = []
+    for name, theirs in before.items():
+        ours = now.get(name)
+        if not ours and (file := script.parent / theirs["path"]).is_file():
+            ours = digests(file.read_bytes())
+        if ours and (ours["digest"] != theirs["digest"] or not theirs["flags"].items() <= ours["flags"].items()):
+            found.append(theirs["path"])
+    return found

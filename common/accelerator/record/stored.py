@@ -1,0 +1,110 @@
+"""Reading a run's folder without taking it over: for finding a run, and for the tools that use one."""
+
+import glob
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from .. import formats
+from ..errors import UserError, a_few, warn
+from ..saving import checkpoint
+from ..saving.state import fingerprint
+from . import code, provenance
+from .folder import RunFolder
+from .metrics_log import Row
+
+OUTPUT_TOLERANCE = 2e-3  # of its size: another device rounds otherwise
+
+
+def stored_runs(script: Path, runs: Path = Path("runs"), named: Path | None = None) -> Iterator[tuple[Path, Row]]:
+    """The newest record of the named folder, or of each default one, the newest first. Nothing is locked or checked."""
+    defaults = (each for each in runs.glob(f"{glob.escape(script.stem)}-*") if re.search(r"-[0-9a-f]{8}$", each.name))
+    for path in [named] if named else sorted(defaults, key=lambda each: -each.stat().st_mtime):
+        folder = RunFolder(path)
+        names = [f"checkpoints/{each.name}/progress.json" for each in checkpoint.newest_first(folder.checkpoints)]
+        records = [
+            each for each in map(folder.read_json, ["results.json", *names]) if {"steps", "options"} <= each.keys()
+        ]
+        if records:
+            yield path, formats.upgraded_record(max(records, key=lambda each: each["steps"]), path, script)
+
+
+def read_card(run: Path, script: Path = Path()) -> Row:
+    """model.json. `script` is the one that is to build the model."""
+    path = run / "model.json"
+    try:
+        card = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Is {run} a started or finished run?") from None
+    except ValueError:
+        card = None
+    kinds = {"format_version": int, "options": dict}
+    if not (isinstance(card, dict) and all(isinstance(card.get(name), kind) for name, kind in kinds.items())):
+        raise UserError(f"{path} is damaged, or is not from a run of ours. The training command writes it again.")
+    formats.require_known(card, run)
+    return formats.upgraded_card(card, RunFolder(run).read_json("results.json"), run, script)
+
+
+def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
+    """The weights, and a line that says which they are. Refuses a file that the run did not write."""
+    folder = RunFolder(run)
+    path = folder.best if best else folder.weights
+    if best and not path.exists():
+        raise UserError(f"{path} does not exist: it is written once a validation split has been scored.")
+    noted = read_card(run)["weights"]
+    if not best and not (path.exists() and (noted or not checkpoint.newest_first(folder.checkpoints))):
+        return checkpoint_weights(run)
+    remedy = "Leave out --best." if best else "Run the training command again, which rewrites it."
+    try:
+        weights = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+    if best:
+        noted = folder.best_metadata()
+        found = str(sum(map(fingerprint, weights.values())))
+        is_whole = "step" in noted and noted.get("fingerprint", found) == found
+    else:
+        is_whole = bool(noted) and folder.has_own_weights(noted["crc32"])
+    if not is_whole:
+        raise UserError(f"{path} fails its checksum, so it is not the file that this run wrote. {remedy}")
+    finished = folder.read_json("results.json").get("steps")
+    if finished and (newest := formats.newest_step(run)) > finished:
+        warn(f"newer weights exist: {run} was extended to step {newest:,}. Run that command again to finish it.")
+    return weights, f"Weights: {path}, of " + (f"step {int(noted['step']):,}" if noted["step"] else "the last step")
+
+
+def checkpoint_weights(run: Path) -> tuple[dict[str, Tensor], str]:
+    if not (found := checkpoint.newest(run / "checkpoints")):
+        raise UserError(f"{run} has no weights: the run ended before its first checkpoint.")
+    folder, progress = found
+    step = progress["steps"]
+    warn(f"{run} has no final weights, so those of step {step:,} are used.")
+    averaged = checkpoint.load_plain(folder / checkpoint.REST, lazily=True).get("scored")
+    return averaged or safetensors.torch.load_file(folder / checkpoint.WEIGHTS), f"Weights: {folder}, of step {step:,}"
+
+
+@torch.no_grad()
+def check_model(card: Row, model: nn.Module, script: Path, run: Path, insist: bool) -> None:
+    """Refuses a model that is not the run's. Where the run has noted an output, it loads the final weights."""
+    card = read_card(run, script)
+    problems = provenance.layer_changes([model], card["layers"])
+    edited = code.edited(code.describe(script), card["code"], script)
+    if card["output"] and (edited or card["versions"] != provenance.versions()) and not (problems or insist):
+        model.load_state_dict(read_weights(run, best=False)[0])
+        output = provenance.example_output(model.eval(), card["input_shape"], next(model.parameters()).device)
+        stored = torch.tensor(card["output"])
+        margin = OUTPUT_TOLERANCE * stored.abs().max()
+        if len(output or []) != len(stored) or not (torch.tensor(output) - stored).abs().max() <= margin:
+            problems.append(f"it no longer gives its stored output (edited: {a_few(edited) or 'no file of yours'})")
+    elif edited:
+        problems.append(f"{a_few(edited)} has been edited, and the run has no stored output to check the model by")
+    if problems and not insist:
+        raise UserError(
+            f"the model is not the one that the run in {run} trained: {problems[0]}.\nUndo the edit "
+            f"({run / 'source'} has a copy), or go on with --allow-changed-model."
+        )

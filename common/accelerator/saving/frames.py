@@ -1,0 +1,117 @@
+"""Reading and writing the variables of the script's running functions."""
+
+import ast
+import ctypes
+import functools
+import gc
+import inspect
+import linecache
+from collections.abc import Iterable
+from types import FrameType, GeneratorType
+from typing import Any
+
+from ..record.code import is_own_file
+
+
+def callers() -> list[FrameType]:
+    """Called from our generators: those that stand between them and the script, as tqdm's does, then the script's."""
+    frame: Any = inspect.currentframe()
+    while not frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    frames = [frame]
+    while frames[-1].f_back and frames[-1].f_code.co_flags & inspect.CO_GENERATOR:
+        frames.append(frames[-1].f_back)
+    return frames
+
+
+def own_frames(until: Iterable[FrameType] = ()) -> list[FrameType]:
+    """The script's frames among the callers, and on up to one of `until`."""
+    frames = callers()
+    while until and frames[-1] not in until and frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    own = [frame for frame in frames if is_own_file(frame.f_code.co_filename)] or frames[-1:]
+    return [frame for frame in own if frame not in until]
+
+
+def advance_enumerate(count: int) -> None:
+    """An `enumerate` around the resumed loop goes on counting where it was. Python has no other way to set it."""
+    frames = callers()
+    for each in gc.get_objects():
+        if type(each) is not enumerate:
+            continue
+        if any(type(inner) is GeneratorType and inner.gi_frame in frames for inner in gc.get_referents(each)):
+            ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__).value += count
+
+
+def read_locals(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        snapshot.clear()  # before Python 3.13 the frame keeps this copy, and with it a batch's tensors
+    return variables
+
+
+def write_locals(frame: FrameType, values: dict[str, Any]) -> None:
+    snapshot = frame.f_locals
+    snapshot.update(values)
+    if type(snapshot) is dict:  # before Python 3.13 it is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def lasting(variables: dict[str, Any], frame: FrameType, is_global: bool, epoch_line: int) -> dict[str, Any]:
+    """All of them, if the frame's code has no file."""
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    names = names_read_later(source, None if is_global else frame.f_code.co_firstlineno, epoch_line) if source else None
+    return {name: x for name, x in variables.items() if name[:2] != "__" and (names is None or name in names)}
+
+
+@functools.cache
+def names_read_later(source: str, function_line: int | None, epoch_line: int) -> set[str] | None:
+    """The names that may be read in a later turn of a loop than the one that has set them, or after that loop.
+
+    Any other, such as a batch or its logits, is set again before it is used, so a checkpoint can do without it.
+    """
+    read_later: set[str] = set()
+
+    def visit(node: Any, is_set: set[str]) -> None:
+        if isinstance(node, list):
+            for each in node:
+                visit(each, is_set)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            is_set.add(node.id)
+        elif isinstance(node, ast.Name):
+            read_later.update({node.id} - is_set)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            visit([ast.Name(node.target.id, ast.Load()), node.value], is_set)
+        elif isinstance(node, ast.For) and node.lineno <= epoch_line <= (node.iter.end_lineno or 0):
+            visit(node.iter, is_set)
+            for statement in *node.body, *node.orelse:  # any of them may call the loop over the batches
+                visit(statement, set())
+            is_set.clear()
+        elif isinstance(node, ast.For | ast.While):
+            visit(getattr(node, "iter", None), is_set)
+            visit([getattr(node, "target", None), getattr(node, "test", None), node.body], set())
+            visit(node.orelse, set())
+            is_set.clear()
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            visit(node.args, is_set)
+            visit(node.body, {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)})
+        elif isinstance(node, ast.If | ast.IfExp | ast.BoolOp | ast.Try | ast.match_case | ast.ClassDef):
+            for _, branch in ast.iter_fields(node):  # it may not run, so what it sets does not count afterwards
+                visit(branch, in_branch := set(is_set))
+                is_set &= in_branch
+        elif hasattr(node, "generators"):  # a comprehension has names of its own
+            visit(sorted(ast.iter_child_nodes(node), key=lambda each: each not in node.generators), set(is_set))
+        elif isinstance(node, ast.AST):  # a target is set after its value is read
+            fields = sorted(ast.iter_fields(node), key=lambda field: field[0] not in ("value", "iter"))
+            visit([value for _, value in fields], is_set)
+
+    try:
+        tree: Any = ast.parse(source)
+    except SyntaxError:  # it is being edited
+        return None
+    if function_line:
+        functions: Any = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
+        tree = next((each for each in functions if [*each.decorator_list, each][0].lineno == function_line), None)
+    visit(tree, set())
+    return read_later if tree else None
