@@ -16,7 +16,11 @@ from common.errors import warn
 Recipes = dict[str, dict[str, Any]]
 
 # The data and the global batch are compared by what they come to. The rest of these leave the steps as they are.
-MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by"}
+MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by", "accept"}
+OWN_DATA_RECIPES = ("transfer", "table", "fast")  # the first that a script has
+DOUBTS = (
+    "sentinels wild-target row-numbers drift stray-ids instances ignored-pixels several-labels gap-labels label-case"
+)
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -49,6 +53,12 @@ def encoding(name: str) -> str:
         raise argparse.ArgumentTypeError(f"Python knows no encoding {name}") from None
 
 
+def fold(text: str) -> list[int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not 1 <= int(match[1]) <= int(match[2]) > 1:
+        raise argparse.ArgumentTypeError(f"expected I/K, with I from 1 to K, not {text}")
+    return [int(match[1]), int(match[2])]
+
+
 def _criterion(text: str) -> str:
     if not re.fullmatch(r"(min|max):.+", text):
         raise argparse.ArgumentTypeError(f"expected min:NAME or max:NAME, not {text}")
@@ -78,7 +88,12 @@ class Parser(argparse.ArgumentParser):
         self._bookkeeping: list[argparse.Action] = []  # the flags that do not shape the run
 
         add = partial(self.flag, topic="the run")
-        add("--recipe", self._default_recipe, "a named set of defaults, listed below", choices=list(self.recipes))
+        add(
+            "--recipe",
+            self._default_recipe,
+            "a named set of defaults, listed below; it follows --data",
+            choices=list(self.recipes),
+        )
         add(
             "--output-dir",
             None,
@@ -173,7 +188,12 @@ class Parser(argparse.ArgumentParser):
     def classifier_flags(self) -> None:
         add = partial(self.flag, topic="data")
         add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
-        add("--resize", "crop", "cut out the centre, or stretch the whole image", choices=["crop", "stretch"])
+        add(
+            "--resize",
+            None,
+            "cut out the centre, or stretch; by default, where a crop cuts much",
+            choices=["crop", "stretch"],
+        )
         add = partial(add, topic="optimisation")
         add("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=FRACTION)
 
@@ -198,7 +218,8 @@ class Parser(argparse.ArgumentParser):
             action="extend",
             metavar="VALUE",
         )
-        add("--dates", False, "read dates as numbers", action=argparse.BooleanOptionalAction)
+        add("--order-by", None, "hold out the latest rows by this column", metavar="COLUMN")
+        add("--dates", True, "read dates as numbers", action=argparse.BooleanOptionalAction)
         self._reader_flags()
 
     def _reader_flags(self) -> None:
@@ -206,8 +227,24 @@ class Parser(argparse.ArgumentParser):
         add(
             "--encoding",
             None,
-            "of text files, if not UTF or Windows-1252",
+            "of text files that are not Unicode, such as cp1252",
             type=encoding,
+            metavar="NAME",
+        )
+        add(
+            "--group-by",
+            None,
+            "a column or a regular expression on file names, or 'none': see docs/data.md",
+            metavar="X",
+        )
+        add("--fold", None, "hold out fold I of K", type=fold, metavar="I/K")
+        add(
+            "--accept",
+            [],
+            "the doubted data is as it seems",
+            nargs="+",
+            action="extend",
+            choices=DOUBTS.split(),
             metavar="NAME",
         )
         add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
@@ -215,13 +252,22 @@ class Parser(argparse.ArgumentParser):
     def resnet_flags(self, models: list[str]) -> None:
         add = partial(self.flag, topic="model")
         add("--model", models[0], "follows --pretrained if not given", choices=models)
-        add("--pretrained", None, "weights to start from, or 'none'", metavar="HUB_ID_OR_FILE")
+        add("--pretrained", None, "a run, a Hub id or a file of weights to start from, or 'none'", metavar="SOURCE")
         add("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
 
     def error(self, message: str) -> NoReturn:
         if first_to_say(message):
             super().error(message)
         self.exit(2)
+
+    def _recipe_for(self, data: str | None) -> str:
+        """The default one is for the script's own data, which may also lie where torchvision has downloaded it."""
+        own = (None, "synthetic", self.recipes[self._default_recipe].get("data"))
+        downloads = ("cifar-100-python", "meta", "FashionMNIST", "raw/train-images*", "train-images*-ubyte*")
+        folder = Path(data or "").expanduser()
+        if data in own or own[2] and any(next(folder.glob(each), None) for each in downloads):
+            return self._default_recipe
+        return next((name for name in OWN_DATA_RECIPES if name in self.recipes), self._default_recipe)
 
     def resolve(self, argv: Sequence[str]) -> argparse.Namespace:
         spellings = {name.replace("_", "-"): name for name in self._option_string_actions}
@@ -232,7 +278,7 @@ class Parser(argparse.ArgumentParser):
         named = {a.dest for a in self._actions if a in typed or a.default is argparse.SUPPRESS or not a.option_strings}
         given = {name: value for name, value in parsed.items() if name in named}
         known = self.fallbacks.keys() | {action.dest for action in self._actions}
-        name = given.get("recipe", self._default_recipe)
+        name = given.get("recipe") or self._recipe_for(given.get("data"))
         if unknown := sorted(self.recipes[name].keys() - known):
             self.error(f"the recipe {name} sets {', '.join(unknown)}, but no flag has that name. Is it misspelt?")
         by_recipe = {
@@ -251,6 +297,8 @@ class Parser(argparse.ArgumentParser):
         args._parsing = {"file": self._file, "argv": list(argv), "bookkeeping": bookkeeping, "by_recipe": by_recipe}
         if args.bitwise and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
+        if getattr(args, "order_by", None) and args.group_by:
+            self.error("give either --group-by or --order-by")
         if args.best_by and self._scores and args.best_by[4:] not in self._scores:
             self.error(f"--best-by {args.best_by}: the scores are {', '.join(self._scores)}")
         return args
@@ -262,6 +310,12 @@ def warn_of_idle(args: argparse.Namespace, **needs: str | None) -> None:
     needs.setdefault("bitwise_threads", None if args.bitwise else "--bitwise")
     for name in (name for name in args.given if needs.get(name)):
         warn(f"--{name.replace('_', '-')} has no effect without {needs[name]}.")
+
+
+def adapt(args: argparse.Namespace, values: dict[str, Any]) -> None:
+    """Changes a recipe's values to suit the data. Flags that were given stay, and so does what a stored run had."""
+    if "reader_settings" not in args:
+        vars(args).update({name: value for name, value in values.items() if name not in args.given})
 
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
+_POINTS = 6  # on a curve
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
 
@@ -100,7 +101,7 @@ def evaluation_loader(
 def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple[range, int]:
     """The epochs to run, from 1, and the steps of the schedule, which --max-steps may cut short.
 
-    Unless they are given, --epochs and --score-period are multiplied until a small data set makes `min_steps`.
+    Unless they are given, --epochs is multiplied until a small data set makes `min_steps`, and scores are spread out.
     """
     batch_size = getattr(loader.batch_sampler, "batch_size", args.global_batch_size)
     if "global_batch_size" in args.given and batch_size != args.global_batch_size:
@@ -111,7 +112,7 @@ def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple
         factor = math.ceil(min_steps / (args.epochs * len(loader)))
         args.epochs *= factor
         if factor > 1 and "score_period" not in args.given:
-            args.score_period *= factor
+            args.score_period = max(1, args.epochs // _POINTS)
     schedule_steps = args.epochs * len(loader)
     if args.max_steps and "epochs" not in args.given:
         schedule_steps = max(schedule_steps, args.max_steps)
@@ -131,7 +132,8 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
         "given": args.given,
         "best_is_optional": True,  # the data may have no validation split
         "label": args.recipe,
-        "description": f"recipe {args.recipe}",
+        "description": f"recipe {args.recipe}"
+        + ("" if "recipe" in args.given or args.recipe == "reference" else ", for your own data"),
         "train_legend": "train (smoothed labels)" if getattr(args, "label_smoothing", 0) else "train",
     }
     command = [args._parsing["file"], *args._parsing["argv"]]
@@ -139,10 +141,12 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
     if data:
         if args.best_by and data.evaluation[0].name != "validation":
             warn("--best-by has no effect without a validation split, which --val-fraction holds out.")
-        facts = {"data": data.source, "data_digest": data.digest}
+        facts = {"data": data.source, "data_digest": data.digest, "baseline": data.baseline.get("scores", {})}
         facts["title"] = f"{args.script} ({args.recipe} recipe) on {data.source[-70:]}"
         card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape}
+        card["baseline_answer"] = data.baseline.get("answer")
         files = {"held_out.json": data.held_out_names(), "data.json": data.summary, "model.json": card}
+        files["trained_on.json"] = data.trained_on()
         accelerator.describe(facts=facts, files=files)
 
 
@@ -199,7 +203,7 @@ def _stored_options(args: Namespace) -> dict[str, Any]:
 
 def _is_same_command(args: Namespace, ours: dict[str, Any], stored: dict[str, Any]) -> bool:
     theirs = stored["options"]
-    names = options.experiment(args).keys() & theirs.keys() - {"data", "max_steps", "score_period", "best_by"}
+    names = options.experiment(args).keys() & theirs.keys() - {"data", "max_steps", "score_period", "best_by", "accept"}
     if ours["schedule"] == "constant" and not ours["warmup"]:
         names.discard("epochs")
     if stored["given"] is None:

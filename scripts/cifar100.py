@@ -2,7 +2,7 @@
 
 accelerate launch scripts/cifar100.py
 accelerate launch scripts/cifar100.py --recipe speedrun
-accelerate launch scripts/cifar100.py --recipe transfer --data photos/ --image-size 224 --epochs 10
+accelerate launch scripts/cifar100.py --data photos/
 """
 
 import sys
@@ -46,11 +46,11 @@ RECIPES: options.Recipes = {
         global_batch_size=128, batch_size=64, epochs=2,
     ),
     "transfer": dict(
-        TUNED, image_size=[96, 96], val_fraction=0.04,
+        TUNED, image_size=None, val_fraction=0.04,
         pretrained="timm/convnext_tiny.fb_in22k",
         optimizer="adamw", lr=3e-4, weight_decay=0.05, schedule="linear", warmup=0.1,
         label_smoothing=0.1,
-        global_batch_size=128, batch_size=64, epochs=1, min_steps=30,
+        global_batch_size=128, batch_size=64, epochs=1, min_steps=30, checkpoint_period=10,
     ),
     "accurate": dict(
         TUNED,
@@ -60,6 +60,9 @@ RECIPES: options.Recipes = {
         global_batch_size=128, epochs=200, checkpoint_period=5,
     ),
 }
+# What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which the new head must catch up.
+FEW_PHOTOS = 10_000
+SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
 # fmt: on
 RESNETS = ["resnet50", "resnet34", "resnet18"]
 MODELS = [*RESNETS, "compact", "speedrun"]  # any other name is timm's
@@ -75,6 +78,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add = partial(parser.flag, topic="model")
     add("--model", "resnet50", f"{', '.join(MODELS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
+    add("--head-lr-scale", 1.0, "the last layer's learning rate, as a multiple of --lr", type=options.AMOUNT)
     add = partial(parser.flag, topic="augmentation", action=BooleanOptionalAction)
     add("--flip-in-turn", False, "mirror each image in every other epoch")
     add("--start-small", False, "shrink the images during the first half of the steps")
@@ -135,18 +139,22 @@ def main(args: Namespace) -> None:
 
     data = load_images(args, channels=3, synthetic_classes=100)
     spec = data.spec  # the classes and the image size
+    if args.recipe == "transfer" and len(data.train) < FEW_PHOTOS:
+        options.adapt(args, SMALL_TRANSFER)
     # Images are augmented on the device, where each one's key fixes its random numbers.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
     class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
-    if weights:
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, spec, partial(build_model, args))
+    elif weights:
         pretrained.load_into(model, weights)
     elif isinstance(model, Speedrun):
         model.whiten(preprocess(data.train.some_inputs(2**22), args))
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
-    optimizer = build_optimizer(model, args)
+    optimizer = build_optimizer(model, args, lr_scales=dict.fromkeys(["head", "fc", "classifier"], args.head_lr_scale))
     epochs, schedule_steps = training.run_length(args, train_loader, args.min_steps)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
     training.describe_run(accelerator, args, schedule_steps, data)

@@ -1,12 +1,13 @@
 """Classify grey images with an MLP: FashionMNIST, or your own.
 
 accelerate launch scripts/fashion_mnist.py
-accelerate launch scripts/fashion_mnist.py --recipe fast --data ./data
+accelerate launch scripts/fashion_mnist.py --data scans/
 """
 
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from common import options
@@ -33,6 +34,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.clipping_flag()
     parser.image_flags()
     parser.classifier_flags()
+    parser.flag("--pretrained", None, "a run of this script to train further", metavar="RUN")
     args = parser.resolve(argv)
     if args.crop != 1:
         parser.error("--crop changes the input's size, which an MLP cannot take; try --shift or --zoom")
@@ -47,7 +49,7 @@ from accelerate.utils import set_seed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from common import Accelerator, training
+from common import Accelerator, pretrained, training
 from common.augment import preprocess
 from common.data import load_images
 from common.metrics import ClassificationMetrics
@@ -76,6 +78,7 @@ def main(args: Namespace) -> None:
     options.warn_of_idle(args)
     accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="max:accuracy"))
     set_seed(args.seed)
+    weights = pretrained.fetch(args)  # also sets the size and the normalisation that go with them
 
     data = load_images(args, channels=1, synthetic_classes=10)
     spec = data.spec  # the classes and the image size
@@ -83,6 +86,8 @@ def main(args: Namespace) -> None:
     class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, spec, partial(build_model, args))
     optimizer = build_optimizer(model, args)
     epochs, schedule_steps = training.run_length(args, train_loader)
     scheduler = build_scheduler(optimizer, args, schedule_steps)

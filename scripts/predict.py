@@ -29,7 +29,10 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("--overwrite", action="store_true", help="replace files that are no earlier predictions")
     parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, if in doubt")
     parser.add_argument("--missing", nargs="+", default=[], metavar="VALUE", help="more values that stand for a gap")
-    parser.add_argument("--encoding", type=options.encoding, metavar="NAME", help="if not UTF or Windows-1252")
+    parser.add_argument(
+        "--encoding", type=options.encoding, metavar="NAME", help="if not Unicode; by default the run's"
+    )
+    parser.add_argument("--accept", nargs="+", default=[], metavar="NAME", help="the doubted data is as it seems")
     return parser.parse_args(argv)
 
 
@@ -86,11 +89,10 @@ def label_rows(model: TrainedModel, files: list[Path], problems: list[str]) -> I
         yield [file, model.spec["classes"][int(logits.argmax())], f"{logits.softmax(0).max():.6f}"]
 
 
-def table_rows(
-    model: TrainedModel, path: Path, decimal: str | None, missing: Sequence[str] = (), encoding: str | None = None
-) -> Iterator[list[Any]]:
+def table_rows(model: TrainedModel, args: Namespace) -> Iterator[list[Any]]:
     target = model.spec["target"]
-    for index, (header, columns, features) in enumerate(read_rows(model.card, path, decimal, missing, encoding)):
+    chunks = read_rows(model.card, args.input, args.decimal, args.missing, args.encoding, args.accept)
+    for index, (header, columns, features) in enumerate(chunks):
         if index == 0:
             yield [*(f"input_{name}" if name == "prediction" else name for name in header), "prediction"]
         batches = torch.from_numpy(features).to(model.device).split(1024)
@@ -159,8 +161,7 @@ def main(args: Namespace) -> None:
     else:
         run_files = [path for path in args.run_dir.iterdir() if path.suffix != ".csv"]
         tools.refuse_foreign([args.output], args.overwrite, inputs=[*files, args.input, *run_files])
-        rows = table_rows(model, args.input, args.decimal, args.missing, args.encoding)
-        tools.write_csv(args.output, rows if is_table else label_rows(model, files, problems))
+        tools.write_csv(args.output, table_rows(model, args) if is_table else label_rows(model, files, problems))
     refuse_if_any(problems, f"{args.output} has every prediction but for these images:")
     print(f"Wrote {args.output}")
 

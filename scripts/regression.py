@@ -1,13 +1,14 @@
 """Predict a number from a table: generated rows, or your CSV, TSV or Parquet file.
 
 accelerate launch scripts/regression.py
-accelerate launch scripts/regression.py --recipe table --data houses.csv --target price --drop id
+accelerate launch scripts/regression.py --data houses.csv --target price --drop id
 """
 
 import math
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from common import options
@@ -25,7 +26,7 @@ RECIPES: options.Recipes = {
         global_batch_size=32, epochs=100, checkpoint_period=20,
     ),
     "table": dict(
-        model="ensemble", hidden=64, dates=True,
+        model="ensemble", hidden=64,
         optimizer="adamw", lr=0.01, weight_decay=0.5, schedule="linear", warmup=0.1,
         global_batch_size=256, epochs=30, score_period=5, checkpoint_period=100,
     ),
@@ -38,6 +39,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.clipping_flag()
     parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
     parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
+    parser.flag("--pretrained", None, "a run of this script to train further", metavar="RUN")
     parser.table_flags()
     return parser.resolve(argv)
 
@@ -51,19 +53,36 @@ from accelerate.utils import set_seed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from common import Accelerator, training
+from common import Accelerator, pretrained, training
 from common.data import load_table
-from common.metrics import RegressionMetrics
+from common.metrics import RegressionMetrics, as_learnt
 from common.optim import build_optimizer, build_scheduler
 from common.tools import as_saved
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
+    model: nn.Module
     if args.model == "mlp":
-        return nn.Sequential(nn.Linear(spec["features"], args.hidden), nn.ReLU(), nn.Linear(args.hidden, 1))
-    if args.model == "linear":
-        return nn.Linear(spec["features"], 1)
-    return Ensemble(spec["features"], args.hidden)
+        model = nn.Sequential(nn.Linear(spec["features"], args.hidden), nn.ReLU(), nn.Linear(args.hidden, 1))
+    elif args.model == "linear":
+        model = nn.Linear(spec["features"], 1)
+    else:
+        model = Ensemble(spec["features"], args.hidden)
+    return LogScale(model, **spec["target"]["log"]) if "log" in spec["target"] else model
+
+
+class LogScale(nn.Module):
+    """For a skewed target: it gives the standardised logarithm in training, and otherwise the scaled target."""
+
+    def __init__(self, model: nn.Module, mean: float, std: float) -> None:
+        super().__init__()
+        self.model = model
+        self.mean = mean
+        self.std = std
+
+    def forward(self, rows: Tensor) -> Tensor:
+        answers = self.model(rows)
+        return answers if self.training else (answers.clamp(-8, 8) * self.std + self.mean).exp()
 
 
 def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
@@ -75,19 +94,20 @@ def main(args: Namespace) -> None:
     options.warn_of_idle(args, hidden="a hidden layer" if args.model == "linear" else None)
     accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="min:rmse"))
     set_seed(args.seed)
+    weights = pretrained.fetch(args)  # also sets the model and the columns that go with them
 
     data = load_table(args)
     spec = data.spec  # the columns, and how they and the target are scaled
     train_loader, eval_loaders = training.loaders(accelerator, args, data)
-    if args.recipe != "table" and data.source != "synthetic":
-        accelerator.print("--recipe table is likely to score better on a table of your own.")
     if args.recipe == "table" and "epochs" not in args.given:
         args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
 
     model = build_model(args, spec)
-    ensemble = model if isinstance(model, Ensemble) else None
+    ensemble = next((each for each in model.modules() if isinstance(each, Ensemble)), None)
     if ensemble:
         ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, spec, partial(build_model, args))
     optimizer = build_optimizer(model, args)
     epochs, schedule_steps = training.run_length(args, train_loader)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
@@ -100,7 +120,7 @@ def main(args: Namespace) -> None:
     for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
         for features, targets in train_loader:
-            loss = criterion(model(features), targets)
+            loss = criterion(model(features), as_learnt(targets, spec))
             if ensemble:
                 loss = loss + ensemble.penalty() / len(data.train)
             accelerator.backward(loss)
@@ -123,7 +143,9 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spe
     with as_saved([model]):  # in evaluation mode and float32, without gradients
         for features, targets in loader:
             predictions, targets = accelerator.gather_for_metrics((model(features), targets))
-            losses = criterion(predictions.double(), targets.double(), reduction="none")
+            losses = criterion(
+                as_learnt(predictions.double(), spec), as_learnt(targets.double(), spec), reduction="none"
+            )
             metrics.add(predictions.squeeze(1), targets, losses.squeeze(1))
     return metrics.result()
 

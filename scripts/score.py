@@ -34,13 +34,13 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     reading.add_argument("--ignore-index", type=options.number(int, 0, 65535))
     reading.add_argument("--decimal", choices=[".", ","], metavar="MARK")
     reading.add_argument("--encoding", type=options.encoding)
+    reading.add_argument("--accept", nargs="+", metavar="NAME")
     return parser.parse_args(argv)
 
 
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
-import contextlib
 import math
 
 import torch
@@ -48,11 +48,10 @@ import torch.nn.functional as F
 
 from common import Accelerator, tools, training
 from common.augment import preprocess
-from common.data import Data, Split, as_the_run_cut, load_for_model
+from common.data import Data, Split, as_the_run_cut, baseline, load_for_model, trained_on
 from common.errors import UserError, warn
 from common.metrics import IGNORE, ClassificationMetrics, Metrics, RegressionMetrics, SegmentationMetrics
 
-HOW_SAVED = dict.fromkeys(["labels", "images", "masks", "encoding", "decimal"])
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
 
@@ -100,35 +99,37 @@ TASKS = {
 }
 
 
-def read(model: Any, flags: dict[str, Any]) -> Data:
-    return load_for_model(Namespace(**vars(model.args) | flags), model.card)
-
-
 def load(model: Any, given: dict[str, Any]) -> Data:
-    """The run's flags say how its own files were saved. For other files, most are only a last resort."""
-    if not any(getattr(model.args, name, None) for name in HOW_SAVED.keys() - given.keys()):
-        return read(model, given)
-    try:
-        data = read(model, given)
-    except UserError:
-        return read(model, HOW_SAVED | given)
-    if data.digest != model.card.get("data_digest") and not getattr(model.args, "images", None):
-        with contextlib.suppress(UserError):
-            return read(model, HOW_SAVED | given)
-    return data
+    """The run's tables of labels, and its decimal mark, are taken only for its own files."""
+    args = Namespace(**vars(model.args) | given)
+    if Path(args.data).resolve() != Path(model.args.data).resolve():
+        labels = [
+            name
+            for name in getattr(model.args, "labels", None) or []
+            if Path(args.data, name).exists() and not Path(name).is_absolute()
+        ]
+        vars(args).update({"labels": labels, "decimal": None} | given)
+    return load_for_model(args, model.card)
 
 
-def choose_split(data: Data, model: Any, wanted: str | None) -> Split:
+def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path) -> Split:
+    """Without the samples that the run trained on, unless the training split is asked for."""
     splits = {split.name: split for split in data.evaluation}
-    name = wanted or next(name for name in ("test", "validation", "train") if name in splits)
-    if data.digest == model.card.get("data_digest"):  # the run's own data, so its hold-out and limits apply
+    is_own = data.digest == model.card["data_digest"]
+    if is_own:  # so its hold-out and limits apply
         train, scored = as_the_run_cut(data, model.args, model.card)
-        splits |= {split.name: split for split in scored} | ({"train": train} if wanted else {})
-        if name == "train" and not wanted:
-            warn("the run trained on most of these samples. --split validation scores only those that it held out.")
+        splits = {split.name: split for split in (train, *scored)}
+    name = wanted or next(name for name in ("test", "validation", "train") if name in splits)
     if name not in splits:
         raise UserError(f"{data.source} has no {name} split. It has: {', '.join(splits)}.")
-    return splits[name]
+    if is_own or wanted == "train":
+        return splits[name]
+    unseen = splits[name].without(tools.on_main(lambda: trained_on(run_dir)))
+    if not len(unseen):
+        raise UserError(f"the run trained on every sample of {data.source}. To score them anyway, pass --split train.")
+    if len(unseen) < len(splits[name]):
+        warn(f"{len(splits[name]) - len(unseen):,} samples are left out, since the run trained on them.")
+    return unseen
 
 
 def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, scores: Any, rows: list[Any]) -> None:
@@ -143,8 +144,9 @@ def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, 
     tools.write_output(folder / "report.png", tools.draw_scores(results, metrics, label))
     tools.write_output(folder / "scores.json", tools.as_json(scores))
     print(model.which_weights)
-    print(tools.table([{"split": label, **tools.scalars(scores)}]))
-    print(tools.uncertainty(metrics, label))
+    if (answer := model.card.get("baseline_answer")) is not None:
+        results["baseline"] = baseline.scores(model.task, model.spec, split, answer)
+    print(tools.score_lines(results | {"intervals": {label: scores.intervals}}, [label]))
     print(f"Wrote scores.json, samples.csv and report.png to {folder}")
 
 
@@ -160,11 +162,11 @@ def main(args: Namespace) -> None:
     outputs = [args.output / name for name in ("scores.json", "samples.csv", "report.png")]
     tools.on_main(lambda: tools.refuse_foreign(outputs, args.overwrite, inputs=[Path(args.data)]))
     data = load(model, {name: value for name, value in vars(args).items() if name in model.args})
-    split = choose_split(data, model, args.split)
+    split = choose_split(data, model, args.split, args.run_dir)
 
     kind, score = TASKS[model.task]
     metrics = kind(model.spec)
-    global_batch = model.card.get("global_batch_size", 32)
+    global_batch = model.card["global_batch_size"]
     loader = accelerator.prepare(training.evaluation_loader(accelerator, split, model.args.batch_size, global_batch))
     scored: list[Row] = []
     with tools.as_saved([model.network]):

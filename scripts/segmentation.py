@@ -1,7 +1,7 @@
 """Label every pixel: generated shapes, or your images and masks.
 
 accelerate launch scripts/segmentation.py
-accelerate launch scripts/segmentation.py --recipe transfer --data camvid/ --ignore-index 11
+accelerate launch scripts/segmentation.py --data camvid/ --ignore-index 11
 """
 
 import sys
@@ -36,7 +36,7 @@ RECIPES: options.Recipes = {
         pretrained="timm/vit_small_patch14_reg4_dinov2.lvd142m", longest_side=480, magnify=1.5,
         optimizer="adamw", lr=2e-3, backbone_lr_scale=0.0125, weight_decay=0.05, schedule="linear", warmup=0.1,
         class_balance=0.25, dice=1.0, flip=True, zoom=0.4, crop=0.45, jitter=0.3,
-        global_batch_size=4, batch_size=4, epochs=12, min_steps=360, score_period=6,
+        global_batch_size=4, batch_size=4, epochs=12, min_steps=360, score_period=3, checkpoint_period=10,
     ),
 }
 # fmt: on
@@ -44,7 +44,7 @@ RESNETS = ["resnet18", "resnet34", "resnet50"]
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES, scores=["miou", "pixel_accuracy", "loss"])
+    parser = options.Parser(__file__, __doc__, RECIPES, scores=["miou", "foreground_iou", "pixel_accuracy", "loss"])
     parser.clipping_flag()
     parser.min_steps_flag()
     parser.image_flags()
@@ -154,7 +154,9 @@ def main(args: Namespace) -> None:
         balance = class_weights(data.train, len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
-    if weights:
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, spec, partial(build_model, args))
+    elif weights:
         model.load_pretrained(weights)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)

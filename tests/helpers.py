@@ -32,7 +32,9 @@ def words(*parts):
 
 
 def parse(name, *flags):
-    return script(name).parse_args(words(*flags))
+    """Under the reference recipe unless another is named: those for one's own data download weights."""
+    module = script(name)
+    return module.parse_args(words("--recipe reference" * hasattr(module, "RECIPES"), *flags))
 
 
 def train(name, folder, *flags, draw=False):
@@ -43,7 +45,7 @@ def train(name, folder, *flags, draw=False):
         if draw
         else mock.patch("common.accelerator.display.report.draw_report", return_value=b"")
     ):
-        module.main(module.parse_args(words("--output-dir", folder, *flags)))
+        module.main(parse(module, "--output-dir", folder, *flags))
     return results(folder) if (folder / "results.json").exists() else None
 
 

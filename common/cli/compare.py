@@ -34,8 +34,8 @@ def compare(folders: list[Path]) -> None:
     ]
     if rows:
         print(table(rows))
-    if means := over_seeds(rows, [name for name in names if name != "seed"]):
-        print(f"\nMean ± standard deviation of finished runs that differ only in their seed:\n{table(means)}")
+    if means := over_repeats(rows, [name for name in names if name not in ("seed", "fold")]):
+        print(f"\nMean ± standard deviation of finished runs that differ only in seed or fold:\n{table(means)}")
     refuse_if_any(problems, "these have no readable results.json or model.json:")
 
 
@@ -55,26 +55,28 @@ def read(folder: Path) -> tuple[Values, Values]:
     else:
         steps = record["steps"]
     outcome: Values = {"steps": steps}
+    splits |= {"baseline": record.get("baseline", {})}
     for split, scores in splits.items():
         outcome |= {f"{split}/{name}": value for name, value in scores.items() if isinstance(value, float)}
     # With --batch-size, the global batch follows the number of processes.
     more = {name: record[name] for name in ("script", "seed", "global_batch_size", "mixed_precision") if name in record}
     if isinstance(arguments := record["options"].get("arguments"), list):
         more["arguments"] = re.sub(r"--seed \S+ ?", "", " ".join(arguments)).strip()
-    return record["options"] | more, outcome
+    return {name: x for name, x in record["options"].items() if name != "pretrained_checksum"} | more, outcome
 
 
-def over_seeds(rows: list[Values], names: list[str]) -> list[Values]:
+def over_repeats(rows: list[Values], names: list[str]) -> list[Values]:
     groups: dict[tuple[Any, ...], dict[Any, Values]] = {}
     for row in rows:
         if isinstance(row["steps"], int):
-            groups.setdefault(tuple(row[name] for name in names), {})[row.get("seed")] = row
+            folds = (row.get("fold") or "").partition(",")[2]
+            groups.setdefault((*(row[name] for name in names), folds), {})[row.get("seed"), row.get("fold")] = row
     means = []
-    for options, by_seed in groups.items():
-        if len(by_seed) > 1:
-            mean = {"seeds": len(by_seed), **dict(zip(names, options))}
-            for name in next(iter(by_seed.values())):
-                values = [row.get(name) for row in by_seed.values()]
+    for options, repeats in groups.items():
+        if len(repeats) > 1:
+            mean = {"runs": len(repeats), **dict(zip(names, options))}
+            for name in next(iter(repeats.values())):
+                values = [row.get(name) for row in repeats.values()]
                 if all(isinstance(value, float) for value in values):
                     mean[name] = f"{cell(statistics.mean(values))} ± {cell(statistics.stdev(values))}"  # type: ignore[type-var]
             means.append(mean)

@@ -13,9 +13,9 @@ import numpy as np
 
 from common.accelerator import as_json, lock, write_whole
 from common.data.splits import Arrays
-from common.errors import UserError, warn
+from common.errors import UserError
 
-FORMAT = 1  # raise it whenever the same files would decode differently
+FORMAT = 2  # raise it whenever the same files would decode differently
 
 
 class Writer:
@@ -26,6 +26,7 @@ class Writer:
         self.origins: dict[str, str] = {}  # where each split came from
         self.skipped: list[str] = []  # paths or columns
         self.notes: list[str] = []  # warnings, repeated at every start
+        self.doubts: list[tuple[str, str]] = []  # stops, each with the name that --accept answers it by
         self.files: dict[str, IO[bytes]] = {}
         self.layout: dict[str, dict[str, Any]] = {}
         self.content = hashlib.sha256()
@@ -73,6 +74,7 @@ class Writer:
         index = {
             "spec": spec,
             "notes": self.notes + notes,
+            "doubts": self.doubts,
             "digest": self.content.hexdigest()[:16],
             "layout": self.layout,
         }
@@ -148,11 +150,9 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
     return entry
 
 
-def open_entry(entry: Path, show_notes: bool) -> tuple[dict[str, Arrays], dict[str, Any], str]:
+def open_entry(entry: Path) -> tuple[dict[str, Arrays], dict[str, Any]]:
+    """The splits' arrays, and what the reader has noted of them."""
     index = json.loads((entry / "index.json").read_bytes())
-    if show_notes:
-        for note in index["notes"]:
-            warn(note)
     stored = {
         split: {
             key: np.asarray(np.memmap(entry / f"{split}.{key}", dtype, mode="r")).reshape(-1, *shape)
@@ -160,7 +160,7 @@ def open_entry(entry: Path, show_notes: bool) -> tuple[dict[str, Arrays], dict[s
         }
         for split, arrays in index["layout"].items()
     }
-    return stored, index["spec"], index["digest"]
+    return stored, index
 
 
 def _home(identity: list[Any]) -> Path:

@@ -9,6 +9,7 @@ import numpy as np
 
 from common.data import folders
 from common.data.images.listings import ONE_CLASS
+from common.data.read_options import ReadOptions
 from common.data.splits import Data, Split
 from common.data.summary import Counts
 from common.errors import a_few
@@ -17,6 +18,7 @@ from common.errors import a_few
 class Finding(NamedTuple):
     text: str
     fatal: bool = False  # it cannot be right; otherwise it may be
+    accept: str = ""  # it stops the run, unless --accept has this name
 
 
 def examples(split: Split, chosen: np.ndarray) -> str:
@@ -73,13 +75,25 @@ def several_labels(data: Data, counts: Counts) -> Iterator[Finding]:
     if combined and (recombined or any(re.search("[|;]", name) for name in combined)):
         yield Finding(
             f"the images seem to have several labels each, as in '{combined[0]}': {len(all_tags):,} labels make "
-            f"{len(names):,} combinations, and each is taken for a class of its own. {ONE_CLASS}"
+            f"{len(names):,} combinations, and each is taken for a class of its own. {ONE_CLASS}",
+            accept="several-labels",
         )
+
+
+def names_that_differ_in_case(data: Data, counts: Counts) -> Iterator[Finding]:
+    """Single letters may well be meant, as in handwriting."""
+    spellings: dict[str, str] = {}
+    for name in data.spec["classes"] if data.task == "classification" else []:
+        if (other := spellings.setdefault(name.lower(), name)) != name and len(name) > 1:
+            yield Finding(f"the classes {other} and {name} differ only in case. Spell them alike.", accept="label-case")
 
 
 def classes_named_as_gaps(data: Data, counts: Counts) -> Iterator[Finding]:
     if data.task == "classification" and (names := {"NA", "N/A", "nan", "NaN", "NULL"} & set(data.spec["classes"])):
-        yield Finding(f"{a_few(sorted(names))} is taken for a class. If it means 'no label', leave those cells empty.")
+        yield Finding(
+            f"{a_few(sorted(names))} is taken for a class. If it means 'no label', leave those cells empty.",
+            accept="gap-labels",
+        )
 
 
 def splits_inside_training(data: Data, counts: Counts) -> Iterator[Finding]:
@@ -97,7 +111,8 @@ def splits_inside_training(data: Data, counts: Counts) -> Iterator[Finding]:
 
 def ignored_share(data: Data, counts: Counts) -> Iterator[Finding]:
     if data.task == "segmentation" and (share := counts["train"][0] / counts["train"].sum()) > 0.3:
-        yield Finding(f"{share:.0%} of the training pixels are ignored. If 255 is a class, pass --keep-255.")
+        text = f"{share:.0%} of the training pixels are ignored. If 255 is a class, pass --keep-255. "
+        yield Finding(text + "If it is unlabelled, pass --ignore-index 255.", accept="ignored-pixels")
 
 
 def uneven_classes(data: Data, counts: Counts) -> Iterator[Finding]:
@@ -105,17 +120,13 @@ def uneven_classes(data: Data, counts: Counts) -> Iterator[Finding]:
     if sizes and max(sizes) >= 10 * min(sizes):
         yield Finding(
             f"the classes are far from even, from {max(sizes):,} training images down to {min(sizes):,}, so accuracy "
-            "mostly measures the large ones. Look at macro_f1, and consider --class-balance 1."
+            "mostly measures the large ones. Look at macro_f1 and the baseline, and see --class-balance."
         )
 
 
 def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
-    if "trait_hash" not in data.train.arrays:
-        return
     for split in data.evaluation:
-        trained = np.sort(data.train.arrays["trait_hash"][data.train.rows])
-        scored = split.arrays["trait_hash"][split.rows]
-        if (seen := trained[np.searchsorted(trained, scored) % len(trained)] == scored).any():
+        if (seen := np.isin(split.hashes, data.train.hashes)).any():
             yield Finding(
                 f"{seen.sum():,} of the {len(split):,} {split.name} samples are also in the training split, which "
                 f"flatters the scores: {'rows ' * (data.task == 'regression')}{examples(split, seen)}."
@@ -123,6 +134,7 @@ def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
 
 
 CHECKS = (
+    names_that_differ_in_case,
     flat_images,
     classes_in_common,
     several_labels,
@@ -134,6 +146,7 @@ CHECKS = (
 )
 
 
-def findings(data: Data, counts: Counts) -> Iterator[Finding]:
+def findings(data: Data, counts: Counts, options: ReadOptions) -> Iterator[Finding]:
     for check in CHECKS:
-        yield from check(data, counts)
+        if check is not ignored_share or options.ignore_index is None:
+            yield from check(data, counts)

@@ -1,53 +1,158 @@
-"""Mends a random hold-out that has missed a class, by swapping samples between the two sides."""
+"""Which training samples are held out for validation, so that nothing of them is seen in training."""
 
-import functools
-from collections import Counter
-from collections.abc import Callable
+import itertools
+import json
+import re
+from collections.abc import Iterator
 
 import numpy as np
+import torch
+
+from common.data.read_options import ReadOptions
+from common.data.spread import spread_classes
+from common.errors import UserError
+
+SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
+DEFAULT_SHARE = 0.2
+WORD = re.compile(r"\d+|[^\W\d_]+")
+
+Arrays = dict[str, np.ndarray]
 
 
-class Side:
-    def __init__(self, rows: np.ndarray, classes_in: Callable[[int], list[int]]) -> None:
-        self.rows = rows
-        self.classes_in = classes_in
-        self.counts = Counter(label for row in rows.tolist() for label in classes_in(row))
-
-    def rarest_count(self, row: int) -> float:
-        """Above 1, this side loses no class with the row."""
-        return min((self.counts[label] for label in self.classes_in(row)), default=np.inf)
-
-    def put(self, place: int, row: int) -> None:
-        self.counts.subtract(self.classes_in(self.rows[place]))
-        self.counts.update(self.classes_in(row))
-        self.rows[place] = row
+def is_needed(splits: list[str], options: ReadOptions) -> bool:
+    is_asked = options.fold or options.order_by or options.group_by not in (None, "none")
+    if is_asked and "validation" in splits and not options.is_scoring:
+        raise UserError(
+            f"{options.data} has a validation split, so --fold, --group-by and --order-by have nothing to do."
+        )
+    return "validation" not in splits and bool(is_asked or options.val_fraction or "test" not in splits)
 
 
-def spread_classes(targets: np.ndarray, kept: np.ndarray, held: np.ndarray) -> None:
-    """Changes `kept` and `held` in place, until both have every class that they can. Training comes first."""
-    if targets.ndim == 1 and np.array_equal(np.unique(targets[kept]), np.unique(targets[held])):
-        return
+def draw(arrays: Arrays, options: ReadOptions, is_published: bool = False) -> tuple[np.ndarray, np.ndarray, str]:
+    """The rows to train on and to hold out, each shuffled, and how they were drawn."""
+    count = len(arrays["targets"])
+    if count < 2:
+        raise UserError(f"{options.data} has one sample: too few to train on some and evaluate on others.")
+    share = max(options.val_fraction or DEFAULT_SHARE, min(DEFAULT_SHARE, options.least_held_out / count))
+    order = shuffled(np.arange(count))
+    files = file_names(arrays) if "random_hold_out" not in options.reader_settings else []
+    groups = arrays.get("trait_group")
+    if groups is None and options.group_by not in (None, "none"):
+        groups = groups_by_name(files, options.group_by or "")
 
-    @functools.cache
-    def classes_in(row: int) -> list[int]:
-        return np.flatnonzero(np.bincount(np.ravel(targets[row]) + 1)[1:]).tolist()  # -1 is unlabelled
+    if groups is not None:
+        distinct, numbers = np.unique(groups, return_inverse=True)
+        held = by_key(shuffled(np.arange(len(distinct)))[numbers], share, options)
+        how = f"whole groups by {options.group_by}"
+    elif "trait_order" in arrays:
+        held = by_key(arrays["trait_order"], share, options)
+        how = "a stretch of time" if options.fold else "the latest rows"
+    elif files and options.group_by != "none":
+        held = join_equal(by_name(files, arrays["targets"], share, options), arrays)
+        how = "neighbours by name"
+    else:
+        held = by_key(np.argsort(order), share, options)
+        kept_rows, held_rows = order[~held[order]], order[held[order]]
+        if options.strict and arrays["targets"].dtype.kind == "i" and not options.fold:
+            spread_classes(arrays["targets"], kept_rows, held_rows)
+        if is_published or "random_hold_out" in options.reader_settings:
+            return kept_rows, held_rows, "at random"
+        held = join_equal(np.isin(np.arange(count), held_rows), arrays)
+        how = "at random"
+    if not 0 < held.sum() < count:
+        raise UserError(f"{options.data} has too few samples or groups to hold out {how}. See --group-by and --fold.")
+    return order[~held[order]], order[held[order]], how + (", fold {}/{}".format(*options.fold) if options.fold else "")
 
-    training = Side(kept, classes_in)
-    validation = Side(held, classes_in)
-    fill_gaps(training, validation, may_drain=True)
-    fill_gaps(validation, training, may_drain=False)
+
+def shuffled(rows: np.ndarray) -> np.ndarray:
+    """In the order of `torch.utils.data.random_split`."""
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(SPLIT_SEED)).numpy()]
 
 
-def fill_gaps(needy: Side, giver: Side, may_drain: bool) -> None:
-    for label in sorted(label for label, count in giver.counts.items() if count > 0):
-        if needy.counts[label]:
-            continue
-        offers = (place for place, row in enumerate(giver.rows.tolist()) if label in giver.classes_in(row))
-        offer = next((place for place in offers if may_drain or giver.rarest_count(giver.rows[place]) > 1), None)
-        # In return goes the sample that is missed least.
-        spare = int(np.argmax([needy.rarest_count(row) for row in needy.rows.tolist()]))
-        if offer is not None and needy.rarest_count(needy.rows[spare]) > 1:
-            given = giver.rows[offer]
-            returned = needy.rows[spare]
-            needy.put(spare, given)
-            giver.put(offer, returned)
+def file_names(arrays: Arrays) -> list[str]:
+    if "names" not in arrays or arrays["inputs"].ndim < 4 or arrays["names"][:11].tobytes() == b'"train row ':
+        return []
+    return json.loads(b"[" + b",".join(arrays["names"].tobytes().splitlines()) + b"]")
+
+
+def groups_by_name(files: list[str], expression: str) -> np.ndarray:
+    try:
+        matches = [re.search(expression, file) for file in files]
+    except re.error as error:
+        raise UserError(f"--group-by {expression} is no column, and no regular expression: {error}.") from None
+    if not (files and all(matches)):
+        unmatched = files[matches.index(None)] if files else "samples that have no file names"
+        raise UserError(
+            f"--group-by {expression} is no column, and as a regular expression it does not match {unmatched}."
+        )
+    return np.array([repr(match.groups() or match[0]) for match in matches if match])
+
+
+def by_key(keys: np.ndarray, share: float, options: ReadOptions) -> np.ndarray:
+    """Those with the largest keys, or a fold's. Samples with the same key stay together."""
+    _, ranks, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    before = np.cumsum(sizes) - sizes
+    if options.fold:
+        fold, folds = options.fold
+        return ((before + sizes / 2) * folds // len(keys) == fold - 1)[ranks]
+    wanted = len(keys) - max(1, round(len(keys) * share))
+    return ranks >= max(1, int(np.abs(before - wanted).argmin()))
+
+
+def join_equal(held: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """Each sample goes where the first of its equals is."""
+    if "trait_hash" not in arrays:
+        return held
+    _, first, kind = np.unique(arrays.get("trait_equal", arrays["trait_hash"]), return_index=True, return_inverse=True)
+    joined = held[first][kind]
+    if len(first) > 1 and not 0 < joined.sum() < len(joined):
+        return kind == kind[held.argmax()]
+    return joined if len(first) > 1 else held
+
+
+def by_name(files: list[str], targets: np.ndarray, share: float, options: ReadOptions) -> np.ndarray:
+    """One stretch of each class. Frames, slices and augmented copies have names that begin alike."""
+    held = np.zeros(len(files), bool)
+    by_class: dict[int, list[int]] = {}
+    for row in sorted(
+        range(len(files)), key=lambda row: re.sub(r"\d+", lambda digits: digits[0].zfill(20), files[row])
+    ):
+        by_class.setdefault(int(targets[row]) if targets.ndim == 1 else 0, []).append(row)
+    for rows in by_class.values():
+        shared = np.array([-1, *words_in_common([files[row] for row in rows]), -1])  # at each place for a cut
+        if options.fold:
+            fold, folds = options.fold
+            start, end = (
+                cut_near(shared, number * len(rows) / folds, 0.45 * len(rows) / folds) for number in (fold - 1, fold)
+            )
+        else:
+            start, end = stretch(shared, max(1, round(share * len(rows))))
+        held[rows[start:end]] = True
+    return held
+
+
+def words_in_common(names: list[str]) -> Iterator[int]:
+    for first, second in itertools.pairwise(map(WORD.findall, names)):
+        yield next((number for number, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), len(first))
+
+
+def cut_near(shared: np.ndarray, place: float, reach: float) -> int:
+    distances = np.abs(np.arange(len(shared)) - place)
+    near = np.flatnonzero(distances <= max(reach, 0.5))
+    return int(near[np.lexsort((distances[near], shared[near]))[0]])
+
+
+def stretch(shared: np.ndarray, size: int) -> tuple[int, int]:
+    """Of about this size, between the names that differ most. The last of those that do equally well."""
+    count = len(shared) - 1
+    for level in np.unique(shared):
+        cuts = np.flatnonzero(shared <= level)
+        above = np.searchsorted(cuts, cuts + size).clip(max=len(cuts) - 1)
+        starts = np.repeat(cuts, 2)
+        ends = cuts[np.column_stack([above - 1, above]).ravel()]
+        sizes = ends - starts
+        fits = np.flatnonzero((2 * sizes > size) & (sizes <= max(size, min(2.5 * size, count / 2))) & (sizes < count))
+        if len(fits):
+            best = fits[::-1][np.abs(sizes[fits[::-1]] - size).argmin()]
+            return starts[best], ends[best]
+    return 0, 0  # a class of one image

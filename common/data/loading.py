@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from accelerate import PartialState
 
-from common.accelerator import as_json, on_main, once_per_machine
-from common.data import cache, checks, folders, hub, outputs, summary, synthetic
+from common.accelerator import as_json, on_main, once_per_machine, say
+from common.data import baseline, cache, checks, folders, hub, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
 from common.data.read_options import ReadOptions
 from common.data.splits import Arrays, Data, Split, _agreed, cut_splits
 from common.errors import UserError, warn
 
-CUTTING = ("val_fraction", "limit_train", "fold")  # they change what is cached only of a table, by its scaling
+CUTTING = ("val_fraction", "least_held_out", "limit_train", "fold", "accept")  # only a table's scaling follows these
 
 Stored = tuple[dict[str, Arrays], dict[str, Any]]  # the splits' arrays, and what the reader has noted of them
 
@@ -43,7 +43,7 @@ def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
     """Reads data to score a run on: `card` is its model.json. All splits are whole, and in `evaluation`."""
     spec = card["spec"]
     task = card["task"]
-    options = ReadOptions.of(args, spec)
+    options = ReadOptions.of(args, spec, is_scoring=True)
     if task == "classification":
         stored, record = _images(options, spec["channels"], len(spec["classes"]))
     else:
@@ -59,7 +59,7 @@ def as_the_run_cut(data: Data, args: Namespace, card: dict[str, Any]) -> tuple[S
 
 def _images(options: ReadOptions, channels: int, synthetic_classes: int) -> Stored:
     if options.data == "synthetic":
-        return _generated(options, *synthetic.patterns(options.image_size, channels, synthetic_classes))
+        return _generated(options, *synthetic.patterns(options.image_size or [96, 96], channels, synthetic_classes))
     return _cached(
         options, ["images", channels], lambda writer, source: classification.decode(writer, source, options, channels)
     )
@@ -88,7 +88,7 @@ def _generated(options: ReadOptions, stored: dict[str, Arrays], spec: dict[str, 
 
 def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Stored:
     name = options.data
-    unused = {"data": "", "limit_eval": None, "accept": ()} | ({} if options.target else dict.fromkeys(CUTTING))
+    unused = {"data": "", "limit_eval": None} | ({} if options.target else dict.fromkeys(CUTTING))
     identity = [*identity, vars(options) | unused]
 
     def prepare() -> Path:
@@ -108,9 +108,11 @@ def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.W
             return entry
         return cache.find_or_build([*identity, name], source.revision, lambda writer: decode(writer, source))
 
-    entry = once_per_machine(prepare)
-    stored, _, _ = cache.open_entry(entry, show_notes=PartialState().is_main_process)
-    return stored, json.loads((entry / "index.json").read_bytes())
+    stored, record = cache.open_entry(once_per_machine(prepare))
+    options.settle(record["doubts"])
+    for note in record["notes"] * PartialState().is_main_process:
+        warn(note)
+    return stored, record
 
 
 def _whole(options: ReadOptions, task: str, stored: dict[str, Arrays], record: dict[str, Any]) -> Data:
@@ -121,27 +123,48 @@ def _whole(options: ReadOptions, task: str, stored: dict[str, Arrays], record: d
 
 def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
-    options = ReadOptions.of(args)
+    options = ReadOptions.of(args, getattr(args, "_table_spec", None))
     stored, record = read(options)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *cut_splits(stored, options)))
     data.task = task
-    data.summary = on_main(lambda: _inspect(data, options, record))
+    data.seen_before = getattr(args, "_seen_before", data.seen_before)
+    _leave_out_seen(data)
+    data.summary, data.baseline = on_main(lambda: _inspect(data, options, record))
     if getattr(args, "check_data", False):
         on_main(lambda: _write_check(data, args))
         raise SystemExit(0)
     return data
 
 
-def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> dict[str, Any]:
+def _leave_out_seen(data: Data) -> None:
+    """The run that this one starts from must not have trained on what is scored now."""
+    for number, split in enumerate(data.evaluation):
+        data.evaluation[number] = rest = split.without(data.seen_before)
+        if not len(rest):
+            raise UserError(f"the --pretrained run has trained on every sample of the {split.name} split.")
+        if len(rest) < len(split):
+            rest.origin += f", without {len(split) - len(rest):,} that the --pretrained run trained on"
+
+
+def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The summary and the baseline."""
     counts = summary.class_counts(data)
     described = summary.describe(data, counts, record.get("origins", {}), record.get("skipped", []))
-    print(summary.as_lines(described, data.task), flush=True)
-    found = list(checks.findings(data, counts))
-    for finding in found:
+    say(summary.as_lines(described, data.task))
+    warnings = []
+    for finding in checks.findings(data, counts, options):
         if finding.fatal and options.strict:
             raise UserError(f"in {options.data}, {finding.text}")
-        warn(finding.text)
-    return described | {"warnings": record["notes"] + [finding.text for finding in found]}
+        if finding.accept:
+            options.settle([(finding.accept, finding.text)])
+        else:
+            warnings.append(finding.text)
+            warn(finding.text)
+    answer = baseline.trivial_answer(data, counts)
+    scores = {split.name: baseline.scores(data.task, data.spec, split, answer) for split in data.evaluation}
+    # The last split is the one that a result is quoted for.
+    scores = scores[data.evaluation[-1].name] | scores
+    return described | {"warnings": record["notes"] + warnings}, {"answer": answer, "scores": scores}
 
 
 def _write_check(data: Data, args: Namespace) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ import numpy as np
 
 from common.data import folders, parallel
 from common.data.images import pictures
-from common.errors import UserError, refuse_if_any, warn
+from common.data.read_options import ReadOptions
+from common.errors import UserError, refuse_if_any
 
 Card = dict[str, Any]
 
@@ -48,28 +51,35 @@ def read_images(card: Card, files: list[Path], problems: list[str]) -> Iterator[
 
 
 def read_rows(
-    card: Card, path: Path, decimal: str | None, missing: Sequence[str], encoding: str | None
+    card: Card,
+    path: Path,
+    decimal: str | None,
+    missing: Sequence[str],
+    encoding: str | None,
+    accept: Sequence[str] = (),
 ) -> Iterator[tuple[list[str], list[Any], np.ndarray]]:
     """Yields chunks: the header, the file's columns with their numbers spelt plainly, and the model's features."""
-    from common.data.tables import cells, columns, numbers  # pandas is slow to import
+    from common.data.tables import cells, columns, doubts, numbers  # pandas is slow to import
 
     used = card["spec"]["columns"]
     problems: list[str] = []
-    first = True
+    options = ReadOptions.of(Namespace(**card["options"] | {"data": str(path)}))
+    options = replace(options, encoding=encoding or options.text_encoding, reader_settings=())
+    options = replace(options, accept=[*accept, *(name for name in options.accept if name != "drift")])
+    drift = doubts.Drift(used)
     numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
-    for table in cells.read_chunks(path, list(numeric), encoding):
+    for table in cells.read_chunks(path, list(numeric), options.text_encoding):
         decimal = table.decimal_mark(decimal)
-        typing = columns.Typing(table, decimal, [*missing, *card["options"].get("missing", [])], problems)
+        typing = columns.Typing(table, decimal, [*missing, *(options.missing or [])], problems)
         typed = {column["name"]: typing.read(column) for column in used}
         refuse_if_any(problems, "fix these cells, or name them in --missing:")
-        if first:
-            for note in columns.mostly_unseen(typed, used, str(path)):
-                warn(note)
+        drift.add(typed)
+        options.settle([each for name in numeric if numeric[name] for each in doubts.sentinel(name, typed[name])])
         texts = [column.to_pandas() for column in table.cells]
         for index, name in enumerate(table.header):
             if numeric.get(cells.key(name), decimal == ","):
                 texts[index] = numbers.plain_numbers(texts[index], decimal).fillna(texts[index])
         yield table.header, texts, columns.features(typed, used)
-        first = False
-    if first:
+    options.settle(drift.doubts())
+    if not drift.rows:
         raise UserError(f"{path} has a header and no rows.")

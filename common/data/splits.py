@@ -1,11 +1,13 @@
 """Splits as the loop sees them, and how the options cut them from the stored arrays."""
 
+import base64
+import contextlib
 import dataclasses
 import json
 import zlib
-from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from common.accelerator import obey_only_parent
-from common.data.hold_out import spread_classes
+from common.data import hold_out
 from common.data.read_options import ReadOptions
 from common.errors import UserError, refuse_if_any, warn
 
-SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
-DEFAULT_HOLD_OUT = 0.2
+PUBLISHED_SIZES = (50_000, 10_000), (60_000, 10_000)  # CIFAR's and MNIST's, which are cut as others cut them
 GPU_MEMORY_SHARE = 0.25
 
 Arrays = dict[str, np.ndarray]
@@ -33,6 +34,7 @@ class Split:
     name: str
     arrays: Arrays
     rows: np.ndarray
+    origin: str = ""  # how it was drawn, if it was held out or has lost samples
     on_gpu: list[Tensor] = field(default_factory=list)
 
     workers = 0
@@ -92,6 +94,16 @@ class Split:
         """The masks at their own size, which is where predictions are scored."""
         return _FullMasks(self.arrays, self.rows[keys.cpu().numpy()])
 
+    @property
+    def hashes(self) -> np.ndarray:
+        """Equal for equal samples. Generated data has none."""
+        return self.arrays["trait_hash"][self.rows] if "trait_hash" in self.arrays else np.zeros(0, np.uint64)
+
+    def without(self, hashes: np.ndarray) -> "Split":
+        if not len(self.hashes):
+            return self
+        return dataclasses.replace(self, rows=self.rows[~np.isin(self.hashes, hashes)])
+
     def names(self) -> list[Any]:
         """Each sample's file, or its row."""
         if "names" not in self.arrays:
@@ -129,6 +141,8 @@ class Data:
     train: Split
     evaluation: list[Split]  # validation before test
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
+    baseline: dict[str, Any] = field(default_factory=dict)  # the trivial "answer", and its "scores"
+    seen_before: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # by the run that it starts from
     task: str | None = None  # classification, segmentation or regression
 
     @property
@@ -137,6 +151,10 @@ class Data:
         if self.task == "regression":
             return [16, self.spec["features"]]
         return [1, self.spec["channels"], *self.spec["image_size"][::-1]]
+
+    def trained_on(self) -> str:
+        """For trained_on.json."""
+        return base64.b64encode(np.union1d(self.train.hashes, self.seen_before).astype("<u8").tobytes()).decode()
 
     def held_out_names(self) -> list[Any]:
         """The files or rows of the validation split, if it was cut from the training split."""
@@ -160,28 +178,41 @@ def _agreed(data: Data) -> Data:
     return data
 
 
-def cut_splits(stored: dict[str, Arrays], args: Namespace | ReadOptions) -> tuple[Split, list[Split]]:
+def trained_on(run: Path) -> np.ndarray:
+    """The hashes of the samples that a run has trained on, as far as it has noted them."""
+    with contextlib.suppress(OSError, ValueError):
+        return np.frombuffer(base64.b64decode(json.loads((run / "trained_on.json").read_bytes())), "<u8")
+    return np.zeros(0, np.uint64)
+
+
+def cut_splits(stored: dict[str, Arrays], options: ReadOptions) -> tuple[Split, list[Split]]:
     """Holds out a validation split where one is asked for or nothing else can be scored, and applies the limits."""
-    options = args if isinstance(args, ReadOptions) else ReadOptions.of(args)
     splits = {name: Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()}
     if "train" not in splits:
         raise UserError(f"{options.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
-    train = splits["train"]
-    if "validation" not in splits and (options.val_fraction or "test" not in splits):
-        train.rows, held_out = _hold_out(train.rows, options.val_fraction or DEFAULT_HOLD_OUT, options.data)
-        if options.strict and train.arrays["targets"].dtype.kind == "i":
-            spread_classes(train.arrays["targets"], train.rows, held_out)
-        splits["validation"] = Split("validation", train.arrays, held_out)
+    train = splits.pop("train")
+    is_published = (len(train), len(splits.get("test", ()))) in PUBLISHED_SIZES and not hold_out.file_names(
+        train.arrays
+    )
+    given = np.concatenate([train.hashes[:0], *(split.hashes for split in splits.values())])
+    if hold_out.is_needed(list(splits), options):
+        train.rows, held_out, how = hold_out.draw(train.arrays, options, is_published)
+        splits["validation"] = Split("validation", train.arrays, held_out, f"held out of train, {how}")
+    if not (is_published or "random_hold_out" in options.reader_settings):
+        train = _without_scored(train, given, options)
     evaluation = [_limited(splits[name], options.limit_eval) for name in ("validation", "test") if name in splits]
     return _limited(train, options.limit_train), evaluation
 
 
-def _hold_out(rows: np.ndarray, share: float, source: str) -> tuple[np.ndarray, np.ndarray]:
-    if len(rows) < 2:
-        raise UserError(f"{source} has one sample: too few to train on some and evaluate on others.")
-    order = _shuffled(rows)
-    kept = len(rows) - min(len(rows) - 1, max(1, round(len(rows) * share)))
-    return order[:kept], order[kept:]
+def _without_scored(train: Split, scored: np.ndarray, options: ReadOptions) -> Split:
+    rest = train.without(scored)
+    if options.target and 2 * len(rest) < len(train):  # a table of few different rows, which recur by their nature
+        return train
+    if not len(rest):
+        raise UserError(f"every training sample in {options.data} is also in an evaluation split.")
+    if len(rest) < len(train):
+        rest.origin = f"without {len(train) - len(rest):,} that are also in an evaluation split"
+    return rest
 
 
 def _limited(split: Split, limit: int | None) -> Split:
@@ -194,13 +225,8 @@ def _limited(split: Split, limit: int | None) -> Split:
     if targets.ndim == 1 and targets.dtype.kind == "i":
         labels = targets[rows]
         if np.count_nonzero(np.diff(labels)) < len(np.unique(labels)):
-            rows = _shuffled(rows)  # stored class by class, so the first ones would leave classes out
+            rows = hold_out.shuffled(rows)  # stored class by class, so the first ones would leave classes out
     return dataclasses.replace(split, rows=rows[:limit])
-
-
-def _shuffled(rows: np.ndarray) -> np.ndarray:
-    """In the order of `torch.utils.data.random_split`."""
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(SPLIT_SEED)).numpy()]
 
 
 def _copy_rows(array: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:

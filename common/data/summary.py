@@ -34,19 +34,14 @@ def describe(data: Data, by_split: Counts, origins: dict[str, str], skipped: lis
     spec = data.spec
     summary: dict[str, Any] = {
         "splits": {split.name: len(split) for split in splits},
-        "origins": {
-            split.name: "held out of train"
-            if split is not data.train and split.arrays is data.train.arrays
-            else origins.get(split.name, data.source)
-            for split in splits
-        },
+        "origins": {split.name: origin_of(split, data, origins) for split in splits},
         "skipped": list(dict.fromkeys(skipped)),
     }
     if data.task == "regression":
         treatments = {column["name"]: treatment_of(column) for column in spec["columns"]}
         return summary | {"columns": list(treatments), "treatments": treatments, "target": spec["target"]}
     ignored, *counts = by_split["train"].tolist()
-    summary |= {"classes": spec["classes"], "image_size": spec["image_size"]}
+    summary |= {"classes": spec["classes"], "image_size": spec["image_size"], "resize": spec.get("resize")}
     summary["pixel_range"] = spec.get("pixel_range", [0, 255])
     if data.task == "classification":
         return summary | {"class_counts": dict(zip(spec["classes"], counts))}
@@ -56,6 +51,12 @@ def describe(data: Data, by_split: Counts, origins: dict[str, str], skipped: lis
         "class_shares": shares,
         "ignored_share": ignored / (ignored + sum(counts)),
     }
+
+
+def origin_of(split: Split, data: Data, origins: dict[str, str]) -> str:
+    if split is not data.train and split.arrays is data.train.arrays:
+        return split.origin + origins.get("hold-out", "")
+    return ", ".join(filter(None, [origins.get(split.name, data.source), split.origin.removeprefix(", ")]))
 
 
 def as_lines(summary: dict[str, Any], task: str | None) -> str:
@@ -69,7 +70,10 @@ def as_lines(summary: dict[str, Any], task: str | None) -> str:
             f"{count:,} {kind}: {a_few([name for name in kinds if kinds[name] == kind], 6)}"
             for kind, count in Counter(kinds.values()).items()
         )
-        lines["target"] = "{name}, with mean {mean:,.5g} and deviation {std:,.5g}".format(**summary["target"])
+        scale = (
+            "learnt on a log scale" if "log" in summary["target"] else "with mean {mean:,.5g} and deviation {std:,.5g}"
+        )
+        lines["target"] = f"{{name}}, {scale}".format(**summary["target"])
     else:
         masked = task == "segmentation"
         amounts, style = (summary["class_shares"], ".1%") if masked else (summary["class_counts"], ",")
@@ -80,6 +84,7 @@ def as_lines(summary: dict[str, Any], task: str | None) -> str:
         lines["pixels"] = "{}×{}, with black at {:g} and white at {:g}".format(
             *summary["image_size"], *summary["pixel_range"]
         )
+        lines["pixels"] += ", stretched" * (summary["resize"] == "stretch")
     if summary["skipped"]:
         lines["skipped"] = a_few(summary["skipped"], 6)
     return "\n".join(f"{topic:<7} {text}" for topic, text in lines.items())
@@ -88,4 +93,6 @@ def as_lines(summary: dict[str, Any], task: str | None) -> str:
 def treatment_of(column: dict[str, Any]) -> str:
     if "categories" in column:
         return f"categorical ({len(column['categories'])} categories)"
+    if "unit" in column:
+        return f"numeric (in {column['unit']})"
     return ("dates" if "date_format" in column else "numeric") + " (gaps are flagged)" * column["has_missing"]

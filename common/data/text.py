@@ -1,26 +1,25 @@
-"""Opening a user's text file in whichever encoding it was saved."""
+"""Opening a user's text file. No detector reads other encodings reliably, so they must be named."""
 
+import codecs
+import contextlib
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
-
 from common.errors import UserError
 
-# Among all encodings, a few accents are too little to go by, and the guess is often wrong.
-_LIKELY = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """As UTF-8, or as its byte-order mark says. `encoding` is for a file that is neither."""
     with path.open("rb") as file:
-        if file.read(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            raise UserError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
-    match = charset_normalizer.from_path(
-        path, cp_isolation=[encoding] if encoding else _LIKELY, threshold=1e9 if encoding else 1.0
-    ).best()
-    if match is None:
-        raise UserError(
-            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
-            "Name its encoding, as in --encoding cp1251, or save it as UTF-8."
-        )
-    return path.open(encoding=encoding or match.encoding.replace("utf_8", "utf_8_sig"), newline="")
+        start = file.read(4)
+    unicode = next((name for name, marks in MARKS.items() if start.startswith(marks)), "utf-8-sig")
+    for name in filter(None, [unicode, encoding]):
+        with contextlib.suppress(UnicodeError), path.open(encoding=name) as text:
+            if all("\0" not in piece for piece in iter(lambda: text.read(2**20), "")):  # noqa: B023
+                return path.open(encoding=name, newline="")
+    raise UserError(
+        f"{path} is not text in {encoding or 'UTF-8'}. Name its encoding, as in --encoding cp1252 for Excel's files in "
+        "Western languages, or save it as CSV in UTF-8 if it is a workbook or an archive."
+    )

@@ -173,14 +173,15 @@ class ClassificationMetrics(Metrics):
         true, predicted, right = self._class_counts()
         # A class that is neither present nor predicted stays out of the mean.
         f1 = [2 * right[label] / (true[label] + predicted[label]) for label in sorted(true | predicted)]
-        names = enumerate(self.spec.get("classes", []))
+        names = list(enumerate(self.spec.get("classes", [])))
         return {
             "samples": samples,
             "loss": self.sums["loss"] / samples,
             "accuracy": right.total() / samples,
-            "top5_accuracy": self.sums["top5"] / samples,
+            "top5_accuracy": None if 0 < len(names) <= 5 else self.sums["top5"] / samples,
             "macro_f1": sum(f1) / len(f1),
             "class_recall": {name: right[label] / true[label] if true[label] else None for label, name in names},
+            "never_predicted": [name for label, name in names if true[label] and not predicted[label]],
         }
 
     def draw(self, figure: "SubFigure", split: str) -> None:
@@ -229,8 +230,12 @@ class SegmentationMetrics(Metrics):
             "samples": self.sums["samples"],
             "loss": self.sums["loss"] / max(1, self.sums["loss_pixels"]),
             "miou": sum(defined) / max(1, len(defined)),
+            **({"foreground_iou": iou[1]} if len(iou) == 2 else {}),
             "pixel_accuracy": float(both.sum() / max(1, true.sum())),
             "class_iou": dict(zip(self.spec["classes"], iou)),
+            "never_predicted": np.array(self.spec["classes"], object)[
+                (true > 0) & (self.sums["predicted"] == 0)
+            ].tolist(),
         }
 
     def _interval(self) -> dict[str, list[float]]:
@@ -264,7 +269,9 @@ class RegressionMetrics(Metrics):
         targets = targets.flatten()
         errors = predictions.double() - targets
         values = targets.double()
-        self.add_sums(loss=(errors.square() if losses is None else losses.double()).sum().item())
+        if losses is None:
+            losses = (as_learnt(predictions.double(), self.spec) - as_learnt(values, self.spec)).square()
+        self.add_sums(loss=losses.double().sum().item())
         self.add_sums(samples=len(targets), squared=errors.square().sum().item(), absolute=errors.abs().sum().item())
         self.add_sums(target=values.sum().item(), target_squared=values.square().sum().item())
         self._remember(targets, predictions)
@@ -297,6 +304,13 @@ class RegressionMetrics(Metrics):
         from common.metrics import panels  # matplotlib is slow to import
 
         panels.regression(figure, self, split)
+
+
+def as_learnt(values: Tensor, spec: dict[str, Any]) -> Tensor:
+    """Scaled targets, on the log scale if the target is learnt on one."""
+    if not (log := spec["target"].get("log")):
+        return values
+    return (values.clamp(min=1e-30).log() - log["mean"]) / log["std"]
 
 
 def _as_picture(image: Tensor) -> np.ndarray:

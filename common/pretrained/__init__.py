@@ -13,12 +13,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common.accelerator import on_main, read_card
+from common.accelerator import on_main
 from common.data.hub import reason, within_patience
 from common.errors import UserError
+from common.pretrained import runs
 from common.pretrained.backbone import Backbone
+from common.pretrained.runs import Run
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+__all__ = ["Run", "fetch", "load_into", "timm_backbone", "timm_model", "with_sync_batchnorm"]
+
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50"}  # by third stage's depth, bottleneck
 
@@ -32,11 +36,17 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     """
     if args.pretrained in (None, "", "none"):
         return None
-    if is_missing_file(args.pretrained) and hasattr(args, "_stored") and not args.overwrite:
-        stored = on_main(lambda: read_card(args._stored))["options"]  # its checkpoint has every weight
-        vars(args).update({name: stored[name] for name in ("model", "mean", "std")})
-        return None
+    is_gone = is_missing_file(args.pretrained) and hasattr(args, "_stored") and not args.overwrite
+    if is_gone or on_main(lambda: runs.is_of_same_task(args)):
+        return runs.start_from(args, is_gone)
+    if "sync_batchnorm" not in args:
+        raise UserError(f"--pretrained {args.pretrained} is no run of this script.")
+    if "model" in args.given and "pretrained" not in args.given and "recipe" not in args.given:
+        args.pretrained = _usual_weights(args.model)  # the recipe was chosen for the user, and the model by the user
+        if not args.pretrained:
+            return None
     weights, normalisation, named = on_main(lambda: _read(args.pretrained))
+    args.pretrained_checksum = runs.checksum(weights)
     depth = len({name.split(".")[1] for name in weights if name.startswith("layer3.")})
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
     # A name counts for more than the weights' shapes, which many of timm's models share with a ResNet.
@@ -62,6 +72,13 @@ def is_missing_file(source: str) -> bool:
         and not source.startswith("runs/")
     )
     return not (source == "none" or is_hub_id or Path(source).expanduser().exists())
+
+
+def _usual_weights(model: str) -> str | None:
+    import timm  # slow to import
+
+    defaults = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
+    return f"timm/{model.split('.')[0]}.{defaults.tag}" if defaults and defaults.hf_hub_id else None
 
 
 def with_sync_batchnorm(model: nn.Module) -> nn.Module:
@@ -146,7 +163,10 @@ def _download(name: str) -> Path:
     except Exception as error:
         if isinstance(cached, str):
             return Path(cached)
-        raise UserError(f"cannot get {name} from the Hub ({reason(error)}). Give a file: --pretrained FILE.") from None
+        raise UserError(
+            f"cannot get {name} from the Hub ({reason(error)}). Download its model.safetensors and config.json on "
+            "another machine, and give the file: --pretrained FILE."
+        ) from None
 
 
 def _architecture(folder: Path) -> str | None:

@@ -16,7 +16,7 @@ class Noisy(TensorDataset):
 
 
 def main():
-    accelerator = Accelerator(bitwise=True, micro_batch=2, save_every=2, keep_checkpoints=9, best="min:error")
+    accelerator = Accelerator(bitwise=True, micro_batch=2, save_every=2, best="min:error")
     torch.manual_seed(3)
     rows = torch.randn(37, 4)
     samples = Noisy(rows, rows.sum(1, keepdim=True))

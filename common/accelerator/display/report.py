@@ -52,7 +52,7 @@ def draw_report(
     if panel:
         heights.append(6.15)
     title = str(results.get("title") or results.get("script"))
-    if scores := scalars(results.get(split, {})):
+    if scores := {name: x for name, x in scalars(results.get(split, {})).items() if x is not None}:
         shown = "     ".join(f"{label(name)} {cell(value)}" for name, value in list(scores.items())[:MOST_CURVES])
         title += f"\n{split}:   {textwrap.fill(shown, 110)}"
 

@@ -68,7 +68,7 @@ def closing_lines(folder: Path, results: Row) -> str:
 def score_lines(results: Row, splits: list[str]) -> str:
     """A table with the baseline, then each list of names among the scores, and the intervals."""
     rows = [{"split": split, **scalars(results[split])} for split in splits]
-    if "baseline" in results and "baseline" not in splits:
+    if results.get("baseline") and "baseline" not in splits:
         rows.append({"split": "baseline", **scalars(results["baseline"])})
     lines = [table([{name: value for name, value in row.items() if value is not None} for row in rows])]
     for split in splits:

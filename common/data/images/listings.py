@@ -15,6 +15,7 @@ from common.data.read_options import ReadOptions
 from common.errors import UserError, a_few, refuse_if_any
 
 Sample = tuple[str, str, File | np.ndarray, int | None]  # split, name, image, label
+MISSPELT = {"cra": "crab"}  # in the Hub's CIFAR-100
 ONE_CLASS = "The classifiers give an image one class; for several, start from scripts/template.py."
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
@@ -23,6 +24,7 @@ class Listing(NamedTuple):
     samples: Callable[[], Iterator[Sample]]
     total: int
     classes: list[str]
+    groups: dict[str, int] | None = None  # by name, where --group-by is a column
 
 
 def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Listing:
@@ -34,12 +36,12 @@ def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[
     return Listing(samples, sum(len(labels) for _, labels in splits.values()), classes)
 
 
-def from_columns(splits: dict[str, Any], image_column: str | None, label_column: str | None, writer: Writer) -> Listing:
+def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -> Listing:
     first = splits.get("train", next(iter(splits.values())))
-    image = hub.image_column(first, image_column)
+    image = hub.image_column(first, options.image_column)
     named_labels = [name for name, feature in first.features.items() if hasattr(feature, "names")]
     others = [name for name, feature in first.features.items() if not hub.is_image_column(feature)]
-    label = hub.choose_column(first, label_column, named_labels or others, LABEL_COLUMNS, "--label-column")
+    label = hub.choose_column(first, options.label_column, named_labels or others, LABEL_COLUMNS, "--label-column")
     if label not in others:
         raise UserError(f"--label-column {label} holds images, not labels.")
 
@@ -70,7 +72,20 @@ def from_columns(splits: dict[str, Any], image_column: str | None, label_column:
             for row, (picture, value) in enumerate(hub.cells(rows, image, label)):
                 yield split, f"{split} row {row}", picture, id_of.get(value)
 
-    return Listing(samples, sum(map(len, splits.values())), classes)
+    groups = {
+        f"{split} row {row}": value
+        for split, rows in splits.items()
+        for row, value in enumerate(rows[options.group_by] if options.group_by in rows.features else [None] * len(rows))
+        if options.group_by in first.features
+    }
+    is_cifar = len(classes) == 100 and "cloud" in classes and not options.plain_columns
+    spelt = [MISSPELT.get(name, name) for name in classes] if is_cifar else classes
+    return Listing(samples, sum(map(len, splits.values())), spelt, numbered(groups))
+
+
+def numbered(groups: dict[str, Any]) -> dict[str, int]:
+    numbers: dict[Any, int] = {}
+    return {name: numbers.setdefault(value, len(numbers)) for name, value in groups.items()}
 
 
 def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
@@ -139,11 +154,12 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
             by_tail[os.path.splitext(tail)[0]].append(file)
 
     labelled: dict[str, tuple[str, str]] = {}
+    groups = {}
     problems = []
     for table in tables:
         table_split = folders.split_in(table.stem)
-        for line, name, label, row_split in label_rows(table, by_tail, options):
-            found = by_tail.get(path_key(name), [])
+        for line, name, label, row_split, group in label_rows(table, by_tail, options):
+            found = files_named(name, by_tail)
             if len(found) > 1:  # train/1.jpg and test/1.jpg
                 found = [file for file in found if split_of[file] == (row_split or table_split or "train")] or found
             if len(found) != 1:
@@ -155,6 +171,7 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
                 if labelled.setdefault(found[0], entry) != entry:
                     problems.append(f"{table}, line {line}: {name} already has another label or split")
                 writer.origins[entry[0]] = str(table)
+                groups[found[0]] = group
     refuse_if_any(problems, f"these rows do not each name one image in {root}:")
     if unlabelled := [file for file in files if file not in labelled]:
         writer.skipped += folders.topmost(unlabelled, labelled)
@@ -165,7 +182,17 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
     samples: list[Sample] = [
         (split, file, root / file, ids[label]) for file, (split, label) in sorted(labelled.items())
     ]
-    return Listing(lambda: iter(samples), len(samples), classes)
+    return Listing(lambda: iter(samples), len(samples), classes, numbered(groups) if any(groups.values()) else None)
+
+
+def files_named(name: str, by_tail: dict[str, list[str]]) -> list[str]:
+    """A name may also begin with folders above the data's, as an absolute path does."""
+    parts = path_key(name).split("/")
+    for start in range(len(parts)):
+        tail = "/".join(parts[start:])
+        if found := [file for file in by_tail.get(tail, []) if not start or tail.count("/") == file.count("/")]:
+            return found
+    return []
 
 
 def path_key(name: str) -> str:
@@ -174,19 +201,21 @@ def path_key(name: str) -> str:
 
 def label_rows(
     table: Path, files: dict[str, list[str]], options: ReadOptions
-) -> Iterator[tuple[int, str, str, str | None]]:
-    """Each row's line, file name, label and split."""
+) -> Iterator[tuple[int, str, str, str | None, str]]:
+    """Each row's line, file name, label, split and group."""
     from common.data.tables import cells, numbers  # pandas is slow to import
 
     label_column = options.label_column
-    whole = cells.read_whole(table, [label_column] if label_column else [], options.encoding)
+    whole = cells.read_whole(table, [label_column] if label_column else [], options.text_encoding)
     columns = {name: column.to_pandas() for name, column in whole.columns.items()}
-    if any(path_key(name) in files for name in columns):
+    if any(files_named(name, files) for name in columns):
         raise UserError(f"{table} has no header. Add a first line that names the columns, such as: file,label")
-    hits = {name: sum(path_key(cell) in files for cell in set(column.head(1000))) for name, column in columns.items()}
+    hits = {
+        name: sum(bool(files_named(cell, files)) for cell in set(column.head(1000))) for name, column in columns.items()
+    }
     if not hits[file_column := max(hits, key=hits.__getitem__)]:
         raise UserError(f"no column of {table} names images that are there. Its columns are: {a_few(list(hits))}.")
-    others = [name for name in columns if name not in (file_column, "split")]
+    others = [name for name in columns if name not in (file_column, "split", cells.key(options.group_by or ""))]
     usual = others if len(others) == 1 else [name for name in LABEL_COLUMNS if name in others]
     if not (label_column or usual):
         raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
@@ -195,15 +224,17 @@ def label_rows(
     if options.words_are_values and not labels[~gaps].str.fullmatch(cells.NUMBER.pattern).all():
         gaps = labels.str.strip() == ""
     spelt: dict[str, str] = {}  # a label keeps its first spelling
-    for line, name, label, gap, split in zip(
+    for line, name, label, gap, split, group in zip(
         whole.lines.tolist(),
         columns[file_column],
         labels,
         gaps,
         columns.get("split", [""] * len(labels)),
+        columns.get(cells.key(options.group_by or ""), [""] * len(labels)),
     ):
         if split.strip() and not folders.split_in(split):
             raise UserError(f"{table}, line {line}: the split '{split}' is not train, val or test.")
         plain = cells.without_zero_fraction(folders.clean(label).strip())
         gap = gap and plain.lower() != "none"  # a common name for a class
-        yield line, name, "" if gap else spelt.setdefault(cells.key(plain), plain), folders.split_in(split)
+        label = spelt.setdefault(cells.key(plain) if options.plain_columns else " ".join(plain.split()), plain)
+        yield line, name, "" if gap else label, folders.split_in(split), group.strip()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,22 @@ from common.data.read_options import ReadOptions
 from common.errors import UserError, a_few, refuse_if_any
 
 MOST_CLASSES = 100_000
-MUCH_CUT = 0.3  # of a picture; a square from a 4:3 photo loses 0.25
+MUCH_CUT = 0.2  # of a picture; a square from a 4:3 photo loses 0.25
+SIDES = range(96, 225, 32)  # where the size follows the photos
 
 
 def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: int) -> None:
     with contextlib.ExitStack() as stack:
         listing = list_images(stack, writer, source, options, channels)
-        spec = options.model_spec or {
-            "classes": listing.classes,
-            "image_size": options.image_size,
-            "channels": channels,
-        }
+        spec = options.model_spec or {"classes": listing.classes, "image_size": None, "channels": channels}
         if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
             raise UserError(
                 f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
                 "[split/]class/image folders, images with --labels FILE, Parquet, cifar-100-python or IDX files."
             )
-        if options.resize == "stretch":
-            spec["resize"] = "stretch"
-        writer.require_room(listing.total * options.image_size[0] * options.image_size[1] * channels)
+        if not options.model_spec:
+            spec |= fitting(listing, options)
+        writer.require_room(listing.total * spec["image_size"][0] * spec["image_size"][1] * channels)
         try:
             store(writer, listing, spec, options)
         except pictures.NeedsRange:  # rare, so only then are the files read once more
@@ -41,6 +39,25 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: i
             spec["pixel_range"] = measure_range(listing.samples, listing.total)
             store(writer, listing, spec, options)
     writer.close(spec, [])
+
+
+def fitting(listing: listings.Listing, options: ReadOptions) -> dict[str, Any]:
+    """The size, and whether to stretch. What the flags leave open follows 200 of the images."""
+    sizes = []
+    if not (options.image_size and options.resize):
+        for _, _, image, _ in itertools.islice(listing.samples(), 0, None, 1 + listing.total // 200):
+            if isinstance(image, np.ndarray):
+                sizes.append(image.shape[1::-1])
+                continue
+            with contextlib.suppress(ValueError), pictures.opened(image) as picture:
+                sizes.append(pictures.upright_size(picture))
+    widths, heights = np.array(sizes or [(1, 1)], float).T
+    side = min(SIDES, key=lambda side: abs(side - np.median(np.sqrt(widths * heights))))
+    size = options.image_size or [side, side]
+    ratios = widths * size[1] / (heights * size[0])
+    cuts_much = 1 - np.minimum(ratios, 1 / ratios).mean() > MUCH_CUT
+    stretches = options.resize == "stretch" or cuts_much and not options.resize
+    return {"image_size": size} | ({"resize": "stretch"} if stretches else {})
 
 
 def list_images(
@@ -52,7 +69,7 @@ def list_images(
         return listings.from_arrays(*found)
     if hub.is_dataset(source) or (options.image_column and any(folders.walk(Path(str(source)), {".parquet"}))):
         splits = stack.enter_context(hub.open_splits(source, writer.folder, writer))
-        return listings.from_columns(splits, options.image_column, options.label_column, writer)
+        return listings.from_columns(splits, options, writer)
     return listings.from_folders(Path(str(source)), writer, (options.model_spec or {}).get("classes", []))
 
 
@@ -83,9 +100,9 @@ def extremes_of(*sample: Any) -> list[float] | None:
 def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], options: ReadOptions) -> None:
     scoring = bool(options.model_spec)
     problems = []
-    cut = 0.0
     unknown = set()
     ids = {name: index for index, name in enumerate(spec["classes"])}
+    ids = {listings.MISSPELT.get(name): index for name, index in ids.items()} | ids
     by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
     pixels = {key: value for key, value in spec.items() if key != "classes"}
     read = functools.partial(read_sample, pixels, options.strict, len(listing.classes))
@@ -100,20 +117,14 @@ def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], optio
         elif by_name[label] is None:
             unknown.add(listing.classes[label])
         else:
-            writer.add(split, [name], inputs=result[0][None], targets=np.array([by_name[label]], np.int64))
-            cut += result[1] / listing.total
+            group = {"trait_group": np.array([listing.groups[name]], np.int64)} if listing.groups else {}
+            writer.add(split, [name], inputs=result[None], targets=np.array([by_name[label]], np.int64), **group)
     refuse_if_any(problems, f"these images in {options.data} cannot be used. Repair or remove them:")
     if unknown:
         raise UserError(f"the model has no class {a_few(sorted(unknown))}. It knows: {a_few(spec['classes'])}.")
-    if cut > MUCH_CUT:
-        writer.notes.append(
-            f"cropping to the shape of --image-size cuts away {cut:.0%} of the average image. "
-            "If what matters may lie at the edge, train with --resize stretch."
-        )
 
 
-def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> tuple[np.ndarray, float]:
-    """The pixels, and the share of the picture that was cut away."""
+def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) -> np.ndarray:
     _, _, image, label = sample
     width, height = spec["image_size"]
     channels = spec["channels"]
@@ -121,13 +132,9 @@ def read_sample(spec: dict[str, Any], strict: bool, classes: int, *sample: Any) 
     if label is None or not 0 <= label < classes:
         raise ValueError("its label is missing or is not one of the classes")
     if not isinstance(image, np.ndarray):
-        pixels, own, _ = pictures.read_image(image, [width, height], channels, crop, spec.get("pixel_range"), strict)
-    elif image.shape == (height, width, channels):
-        return image, 0
-    else:
-        picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
-        own = picture.size
-        picture = ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
-        pixels = np.asarray(picture).reshape(height, width, channels)
-    ratio = own[0] * height / (own[1] * width)
-    return pixels, crop * (1 - min(ratio, 1 / ratio))
+        return pictures.read_image(image, [width, height], channels, crop, spec.get("pixel_range"), strict)[0]
+    if image.shape == (height, width, channels):
+        return image
+    picture = Image.fromarray(image.squeeze()).convert("RGB" if channels == 3 else "L")
+    picture = ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
+    return np.asarray(picture).reshape(height, width, channels)

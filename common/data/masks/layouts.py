@@ -8,6 +8,7 @@ from pathlib import Path
 
 from common.data import folders
 from common.data.cache import Writer
+from common.data.read_options import ReadOptions
 from common.data.text import open_text
 from common.errors import UserError, a_few
 
@@ -58,15 +59,18 @@ Found = dict[tuple[str, str], list[str]]  # by split and id
 
 
 def find_pairs(
-    root: Path, images: str | None, masks: str | None, writer: Writer, problems: list[str]
+    root: Path, options: ReadOptions, writer: Writer, problems: list[str]
 ) -> tuple[Layout, Path, list[Pair]]:
     """Also returns the folder that the layout starts in. Paths are relative to `root`."""
+    images, masks = options.images, options.masks
     if bool(images) != bool(masks) or (images and not all("{id}" in str(each) for each in (images, masks))):
         raise UserError("give both --images and --masks, each with {id} where their files' names agree.")
     files = (
         [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)] if root.is_dir() else []
     )
-    layouts = [Layout("--images and --masks", images, masks)] if images and masks else LAYOUTS
+    layouts = [Layout("--images and --masks", images, masks)] if images and masks else []
+    if not layouts or options.is_scoring:  # the patterns may be those of the run's own data
+        layouts += LAYOUTS
     for top in dict.fromkeys([root, *folders.wrappers(root)]):
         for layout in layouts:
             prefix = "" if top == root else f"{top.relative_to(root)}/"

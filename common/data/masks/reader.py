@@ -31,7 +31,6 @@ ReadIds = Callable[[File], tuple[np.ndarray, bool]]
 def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     problems: list[str] = []
     images = options.images
-    mask_pattern = options.masks
     layout = None
     top = source
     with contextlib.ExitStack() as stack:
@@ -39,7 +38,7 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             listing = from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), options, writer)
         else:
             root = Path(str(source))
-            layout, top, pairs = layouts.find_pairs(root, images, mask_pattern, writer, problems)
+            layout, top, pairs = layouts.find_pairs(root, options, writer, problems)
             listing = lambda: ((split, image, root / image, m, root / m) for split, image, m in pairs), len(pairs)
         read_ids, labelling, deep = survey(listing, top, layout, options, writer)
         spec = options.model_spec or {
@@ -70,7 +69,7 @@ def survey(
     listing: Listing, top: hub.Source, layout: layouts.Layout | None, options: ReadOptions, writer: Writer
 ) -> tuple[ReadIds, masks.Labelling, bool]:
     """What an id means depends on all the masks, so they are read once before they are decoded."""
-    names, colours, by_id = classes.listed(top, options.encoding) if isinstance(top, Path) else ([], {}, {})
+    names, colours, by_id = classes.listed(top, options.text_encoding) if isinstance(top, Path) else ([], {}, {})
     threshold = options.mask_threshold
     samples, total = listing
     for alpha in False, True:
@@ -99,7 +98,12 @@ def survey(
     if len(labelling.classes) > masks.MOST_CLASSES:
         raise UserError(f"{options.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
     if rare := [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]:
-        writer.notes.append(f"the ids {a_few(rare)} have only a few pixels each, yet count as classes in the mIoU.")
+        text = f"the ids {a_few(rare)} have only a few pixels each, yet would count as classes in the mIoU."
+        writer.doubts += [("stray-ids", f"{text} Repair the masks, or pass --ignore-index {rare[0]}.")] * (not spec)
+    counted = {len(ids) for ids in id_sets if sorted(ids) == list(range(len(ids)))}
+    if len(counted) == len(id_sets) > 2 and max(counted) > 4 and not (names or by_id or spec):
+        text = "each mask counts from 1 up to a number of its own, as if it numbered instances and not classes."
+        writer.doubts.append(("instances", f"{text} For one foreground, pass --mask-threshold 1."))
     return read_ids, labelling, any(deep for _, _, deep in found)
 
 

@@ -25,6 +25,7 @@ from common.errors import UserError, a_few, refuse_if_any
 CHUNK_ROWS = 20_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
+DATE = re.compile(r"\d[-/. ]\w+[-/., ]+\d")
 NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 
 csv.field_size_limit(2**24)
@@ -41,10 +42,6 @@ def key(text: str) -> str:
 
 def without_zero_fraction(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
-
-
-def looks_like_date(text: str) -> bool:
-    return bool(re.match(r"\s*(\d{4}-\d\d-\d\d|\d\d?[/.-]\d\d?[/.-]\d{4})", text))
 
 
 def is_named(name: str) -> bool:
@@ -166,7 +163,8 @@ def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, 
 
     def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
         names = {key(cell) for cell in candidate[2]} - {""}
-        return len(names & wanted_keys), lines_alike[candidate[0]] * (len(names) > 1), len(names)
+        has_index = len(names) > 1 and not candidate[2][0] and all(candidate[2][1:])  # pandas leaves it nameless
+        return len(names & wanted_keys), lines_alike[candidate[0]] * (len(names) > 1), len(names) + has_index
 
     start = list(itertools.islice(file, 1))
     depth = max(3, min(HEADER_WITHIN_ROWS, 200_000 // (1 + len("".join(start)))))  # wide tables have long lines

@@ -1,14 +1,16 @@
 """A table's text to model features, the same way in training and in prediction."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from common.data.tables import cells, numbers
 from common.data.tables.cells import Table
-from common.errors import MOST_LISTED, UserError, a_few
+from common.errors import MOST_LISTED, UserError
 
 MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
 DAY_FIRST = [f"%d{mark}%m{mark}%Y{time}" for mark in "/.-" for time in ("", " %H:%M", " %H:%M:%S")]
@@ -21,7 +23,11 @@ DATE_FORMATS = [
     "%b %d, %Y",
 ]
 
-Column = dict[str, Any]  # name, and either categories or mean, std and has_missing; dates add date_format
+WITH_UNIT = r"^\s*([+-]?[\d.,]*\d)\s*([^\d\s.,+-][^\d]{0,11}|[a-z]+[23])\s*$"
+OPEN_END = r"^\s*9999-|[/.-]9999(?: |$)"  # a date that stands for none yet
+ID_NAME = re.compile(r"(^|[\W_])(id|index|idx|row|no|nr)$")
+
+Column = dict[str, Any]  # name, and either categories or mean, std and has_missing; dates add date_format, and so on
 Values = Any  # floats with NaN for gaps, or a pd.Categorical with "" for them
 
 
@@ -58,11 +64,34 @@ class Typing:
         is_number = numbers.plain_numbers(texts, self.decimal).notna().to_numpy() & ~gaps
         return 2 * is_number[rows].sum() >= (~gaps)[rows].sum()
 
-    def numbers(self, name: str) -> np.ndarray:
+    def unit(self, name: str) -> str | None:
+        """As in `74 hp`, if that is how most cells are."""
+        texts, gaps, _ = self.distinct(name)
+        units = texts[~gaps].head(1000).str.extract(WITH_UNIT)[1].str.strip()
+        if len(units) > 10 and units.notna().mean() > 0.9 and (units == units.mode()[0]).mean() > 0.5:
+            return units.mode()[0]
+        return None
+
+    def has_leading_zeros(self, name: str) -> bool:
+        """A postcode has them, and an amount has not."""
+        values = self.table.plain_numbers(name, self.decimal)
+        if values is not None and (values % 1 > 0).any():
+            return False
+        return bool(pc.any(pc.match_substring_regex(self.table.columns[name], r"^\s*0\d+\s*$")).as_py())
+
+    def numbers_its_rows(self, name: str) -> bool:
+        values = self.table.plain_numbers(name, self.decimal)
+        if values is None or len(values) < 20 or (values % 1 != 0).any():
+            return False
+        counts_from_1 = values[0] in (0, 1) and (np.diff(values) == 1).all()
+        return bool(counts_from_1 or ID_NAME.search(name) and (np.diff(values) > 0).all())
+
+    def numbers(self, name: str, unit: str = "") -> np.ndarray:
         if (values := self.table.plain_numbers(name, self.decimal)) is None:
             texts, gaps, rows = self.distinct(name)
+            texts = texts.str.strip().str.removesuffix(unit)
             parsed = np.where(gaps, np.nan, numbers.parse(texts, self.decimal))
-            self.report(name, (np.isnan(parsed) & ~gaps)[rows], "a number")
+            self.report(name, (np.isnan(parsed) & ~gaps)[rows], f"a number in {unit}" if unit else "a number")
             values = parsed[rows]
         return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
 
@@ -75,32 +104,35 @@ class Typing:
         keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
         return pd.Categorical(["" if gap or key in self.missing else key for key, gap in zip(keys, gaps)])[rows]
 
-    def date_format(self, name: str) -> str | None:
+    def date_formats(self, name: str) -> list[str]:
+        """Those that fit most cells. Two that read them alike count as one."""
         texts, gaps, _ = self.distinct(name)
-        texts = texts[~gaps].str.strip()
-        if not len(texts) or texts.head(100).str.contains(r"\d[-/. ]\w+[-/., ]+\d").mean() < 0.5:
-            return None
-        readings = {
-            each: days
-            for each in DATE_FORMATS
-            if np.isfinite(days_since_1970(texts.head(100), each)).mean() > 0.5
-            for days in [days_since_1970(texts, each)]
-        }
+        texts = texts[~gaps & ~texts.str.contains(OPEN_END)].str.strip()
+        if not len(texts) or texts.head(100).str.contains(cells.DATE.pattern).mean() < 0.5:
+            return []
+        likely = [each for each in DATE_FORMATS if np.isfinite(days_since_1970(texts.head(100), each)).mean() > 0.5]
+        readings = {each: days_since_1970(texts, each) for each in likely}
         fits = {each: np.isfinite(days).sum() for each, days in readings.items()}
         best = [each for each in fits if fits[each] == max(fits.values())]
-        if (
-            len(best) > 1
-            and best[0] != "ISO8601"
-            and not np.array_equal(readings[best[0]], readings[best[1]], equal_nan=True)
-        ):
+        is_clear = (
+            len(best) < 2
+            or best[0] == "ISO8601"
+            or np.array_equal(readings[best[0]], readings[best[1]], equal_nan=True)
+        )
+        return best[:1] if is_clear else best
+
+    def date_format(self, name: str) -> str | None:
+        formats = self.date_formats(name)
+        if len(formats) > 1:
             raise UserError(
-                f"{self.table.origin}, column {name}: dates such as '{texts.iloc[0]}' may give the day or the month "
-                "first. Save them as 2024-01-31, or pass --no-dates."
+                f"{self.table.origin}, column {name}: dates such as '{self.table.columns[name][0]}' may give the day "
+                "or the month first. Save them as 2024-01-31, or pass --no-dates."
             )
-        return best[0] if best else None
+        return formats[0] if formats else None
 
     def days(self, name: str, date_format: str) -> np.ndarray:
         texts, gaps, rows = self.distinct(name)
+        gaps = gaps | texts.str.contains(OPEN_END).to_numpy()
         days = days_since_1970(texts.str.strip(), date_format)
         days = np.where(gaps, np.nan, np.where(np.isnan(days), days_since_1970(texts.str.strip(), "ISO8601"), days))
         self.report(name, (np.isnan(days) & ~gaps)[rows], f"a date in the form {date_format}")
@@ -112,12 +144,14 @@ class Typing:
             return self.categories(column["name"], *reading)
         if "date_format" in column:
             return self.days(column["name"], column["date_format"])
-        return self.numbers(column["name"])
+        return self.numbers(column["name"], column.get("unit", ""))
 
 
 def days_since_1970(texts: pd.Series, date_format: str) -> np.ndarray:
     moments = pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
-    return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+    return ((moments - pd.Timestamp(0, tz="UTC").as_unit("s")) / pd.Timedelta(days=1).as_unit("s")).to_numpy(
+        float, na_value=np.nan
+    )
 
 
 def scale(name: str, values: np.ndarray) -> Column:
@@ -186,30 +220,3 @@ def cycles(days: np.ndarray) -> list[bool]:
 def codes(values: Values, column: Column) -> np.ndarray:
     values = pd.Categorical(values)
     return pd.Index(column["categories"], dtype=str).get_indexer(values.categories)[values.codes]
-
-
-def mostly_unseen(frame: Mapping[str, Values], columns: list[Column], origin: str) -> list[str]:
-    notes = []
-    for column in (column for column in columns if "categories" in column):
-        values = frame[column["name"]]
-        unseen = (codes(values, column) < 0) & (values != "")
-        if 2 * unseen.sum() > (values != "").sum():
-            notes.append(
-                f"{origin}: {unseen.mean():.0%} of the column {column['name']} are categories that the model has not "
-                f"learnt ({a_few(values[unseen].unique(), 3)}, against {a_few(column['categories'], 3)})."
-            )
-    return notes
-
-
-def suspect_code(name: str, values: np.ndarray) -> str | None:
-    """A value that is repeated, and lies far beyond all the others, often stands for 'not measured'."""
-    values = values[:: 1 + len(values) // 100_000]
-    for end in np.fmin.reduce(values), np.fmax.reduce(values):
-        if (count := np.count_nonzero(values == end)) >= max(3, len(values) / 200):
-            rest = values[(values != end) & ~np.isnan(values)]
-            if len(np.unique(rest)) > 10 and np.abs(rest - end).min() > rest.std():
-                return (
-                    f"{count / len(values):.0%} of the column {name} is {end:.10g}, far from its other values. "
-                    f"If that stands for a gap, pass --missing {end:.10g}"
-                )
-    return None

@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
 from common.accelerator import Progress
-from common.data import folders, hub
+from common.data import folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
 from common.data.splits import cut_splits
-from common.data.tables import cells, columns
+from common.data.tables import cells, columns, doubts, grouping
 from common.data.tables.columns import Column, Values, features
 from common.errors import UserError, a_few, refuse_if_any
 
 TOTALS = r"(?:grand |sub)?totals?:?|sum|summe|gesamt"
 MOST_NOTES = 8
+LINE = " line"
+KEY = " key"
 
-Typed = dict[str, Values]  # by column; "" holds each row's number in its file
+Typed = dict[str, Values]  # by column; "" holds each row's number in its file, LINE its line, and KEY its group or time
 
 
 def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
@@ -37,31 +40,83 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     if not parts:
         raise UserError(f"{source} holds no CSV, TSV or Parquet file with the column {options.target}.")
     kinds = spec["columns"] if spec else column_kinds(parts, options, notes)
-    splits = typed_splits(parts, [*kinds, {"name": target}], writer)
+    target_kind = spec["target"] | {"name": target} if spec else number_kind(parts[0][1], target)
+    key = hold_out_key(parts, options)
+    splits = typed_splits(parts, [*kinds, target_kind], key and key[1], writer)
     refuse_if_any(problems, "fix these cells, or name them in --missing, or their column in --drop or --categorical:")
+    traits = {
+        split: traits_of(typed, kinds, target, key) if split == "train" else {} for split, typed in splits.items()
+    }
+    if key and key[0] == "order":
+        writer.origins["hold-out"] = f" by {key[1]['name']}"
     if spec is None:
-        unlimited = replace(options, limit_eval=None)
-        rows = cut_splits({split: {"targets": typed[target]} for split, typed in splits.items()}, unlimited)[0].rows
-        spec = fit_spec(splits["train"], rows, kinds, target, not options.strict, notes)
+        stored = {split: {"targets": typed[target]} | traits[split] for split, typed in splits.items()}
+        rows = cut_splits(stored, replace(options, limit_eval=None))[0].rows
+        spec = fit_spec(splits["train"], rows, kinds, target_kind, options, notes)
         writer.skipped += sorted(parts[0][1].table.columns.keys() - {target, *(c["name"] for c in spec["columns"])})
         if not spec["columns"]:
             raise UserError(
                 " ".join([f"{source} has no column to predict {options.target} from.", *notes[:MOST_NOTES]])
             )
     for split, typed in splits.items():
-        notes += columns.mostly_unseen(typed, spec["columns"], f"the {split} split")
+        writer.doubts += doubts_about(typed, spec, target, is_new=split != "train" or bool(options.model_spec))
         for start in range(0, len(typed[""]), cells.CHUNK_ROWS):
-            chunk = {name: values[start : start + cells.CHUNK_ROWS] for name, values in typed.items()}
+            piece = slice(start, start + cells.CHUNK_ROWS)
+            chunk = {name: values[piece] for name, values in typed.items()}
             targets = ((chunk[target] - spec["target"]["mean"]) / spec["target"]["std"]).astype(np.float32)
-            writer.add(split, chunk[""].tolist(), inputs=features(chunk, spec["columns"]), targets=targets)
+            own = {name: values[piece] for name, values in traits[split].items() if name != "trait_hash"}
+            writer.add(split, chunk[""].tolist(), inputs=features(chunk, spec["columns"]), targets=targets, **own)
     more = [f"and {len(notes) - MOST_NOTES:,} more about single columns: data.json lists those that are used."]
     writer.close(spec, notes[:MOST_NOTES] + more * (len(notes) > MOST_NOTES))
+
+
+def hold_out_key(parts: list[tuple[str, columns.Typing]], options: ReadOptions) -> tuple[str, Column] | None:
+    training = [typing for split, typing in parts if split == "train"]
+    if not (training and hold_out.is_needed([split for split, _ in parts], options)):
+        return None
+    tables = [each.table for each in training if each.table.header == training[0].table.header]
+    joined = columns.Typing(cells.Table.joined(tables), training[0].decimal, [], [])
+    return grouping.key_column(joined, options)
+
+
+def traits_of(train: Typed, kinds: list[Column], target: str, key: tuple[str, Column] | None) -> dict[str, np.ndarray]:
+    """What the hold-out goes by. Rows are equal if the columns that a model would get are."""
+    used = [kind["name"] for kind in kinds if columns.fit(kind, train[kind["name"]], False, [])]
+    hashes = pd.util.hash_pandas_object(pd.DataFrame({name: train[name] for name in (*used, target)}), index=False)
+    traits = dict.fromkeys(["trait_hash", "trait_equal"], hashes.to_numpy())
+    if key and key[0] == "group":
+        traits["trait_group"] = train[KEY].codes.astype(np.int64)
+    elif key:
+        traits["trait_order"] = np.nan_to_num(train[KEY], nan=-np.inf)  # a row without a time is not among the latest
+    return traits
+
+
+def doubts_about(typed: Typed, spec: dict[str, Any], target: str, is_new: bool) -> list[doubts.Doubt]:
+    amounts = [column["name"] for column in spec["columns"] if not column.keys() & {"categories", "date_format"}]
+    found = [doubt for name in (target, *amounts) for doubt in doubts.sentinel(name, typed[name])]
+    found += doubts.wild_target(target, typed[target], typed[LINE])
+    if is_new:
+        (drift := doubts.Drift(spec["columns"])).add(typed)
+        found += drift.doubts()
+    return found
+
+
+def number_kind(typing: columns.Typing, name: str) -> Column:
+    """Of the target."""
+    if typing.is_numeric(name):
+        return {"name": name}
+    if unit := typing.unit(name):
+        return {"name": name, "unit": unit}
+    raise UserError(
+        f"{typing.table.origin}: the target {name} holds words, such as '{typing.table.columns[name][0]}'. This script "
+        "predicts numbers, and cannot classify a table. For that, start from scripts/template.py."
+    )
 
 
 def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, notes: list[str]) -> list[Column]:
     """Whether each column holds numbers, dates or categories, going by the first file."""
     first = parts[0][1]
-    dropped = {cells.key(name) for name in [*options.drop, options.target]}
+    dropped = {cells.key(name) for name in [*options.drop, options.target, options.group_by or ""]}
     for split, other in parts[1:]:
         if split == parts[0][0] and (
             odd := sorted((other.table.columns.keys() ^ first.table.columns.keys()) - dropped)
@@ -73,24 +128,29 @@ def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, 
     codes = set(map(cells.key, options.categorical))
     kinds: list[Column] = []
     for name in (name for name in first.table.columns if name not in dropped):
-        if name not in codes and first.is_numeric(name):
+        is_numeric = first.is_numeric(name)
+        looks_closer = name not in codes and not options.plain_columns
+        is_code = name in codes or looks_closer and is_numeric and first.has_leading_zeros(name)
+        if looks_closer and "row-numbers" not in options.accept and first.numbers_its_rows(name):
+            notes.append(f"the column {name} numbers the rows, so it is left out. --accept row-numbers keeps it.")
+        elif is_numeric and not is_code:
             kinds.append({"name": name})
-        elif name not in codes and options.dates and (date_format := first.date_format(name)):
+        elif not is_code and options.dates and (date_format := first.date_format(name)):
             kinds.append({"name": name, "date_format": date_format})
+        elif looks_closer and not is_code and (unit := first.unit(name)):
+            kinds.append({"name": name, "unit": unit})
         else:
             kinds.append({"name": name, "categories": []})
             if options.strict:
                 kinds[-1]["whole_numbers"] = True
-            if options.words_are_values and not first.is_numeric(name):
+            if options.words_are_values and not is_numeric:
                 kinds[-1]["words_are_values"] = True
-            if name not in codes and cells.looks_like_date(first.table.columns[name][0].as_py()):
-                notes.append(
-                    f"the column {name} seems to hold dates. --recipe table, or --dates, reads them as numbers."
-                )
     return kinds
 
 
-def typed_splits(parts: list[tuple[str, columns.Typing]], kinds: list[Column], writer: Writer) -> dict[str, Typed]:
+def typed_splits(
+    parts: list[tuple[str, columns.Typing]], kinds: list[Column], key: Column | None, writer: Writer
+) -> dict[str, Typed]:
     """The last of `kinds` is the target."""
     pieces: dict[str, list[Typed]] = {}
     progress = Progress(len(parts) * len(kinds), unit="column")
@@ -107,6 +167,9 @@ def typed_splits(parts: list[tuple[str, columns.Typing]], kinds: list[Column], w
             progress.advance()
             progress.status("reading")
         typed[""] = np.arange(len(table.lines))
+        typed[LINE] = table.lines
+        if key and split == "train":
+            typed[KEY] = typing.read(key)
         if (unlabelled := np.isnan(typed[target])).any():
             writer.notes.append(f"{table.origin}: {unlabelled.sum():,} rows have no {target} and are left out.")
             typed = {name: values[~unlabelled] for name, values in typed.items()}
@@ -123,21 +186,27 @@ def joined(pieces: list[Values]) -> Values:
 
 
 def fit_spec(
-    train: Typed, rows: np.ndarray, kinds: list[Column], target: str, keep_constant: bool, notes: list[str]
-) -> dict:
+    train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, options: ReadOptions, notes: list[str]
+) -> dict[str, Any]:
     fitted = []
-    suspects = [columns.suspect_code(target, train[target])]
     for kind in kinds:
         values = train[kind["name"]][rows]
-        if column := columns.fit(kind, values, keep_constant, notes):
-            fitted.append(column | ({"cycles": columns.cycles(values)} if "date_format" in column else {}))
-            suspects += [columns.suspect_code(kind["name"], values)] if len(kind) == 1 else []
-    notes[:0] = filter(None, suspects)
-    return {
-        "columns": fitted,
-        "features": sum(columns.widths(fitted)),
-        "target": columns.scale(target, train[target][rows]),
-    }
+        if not (column := columns.fit(kind, values, not options.strict, notes)):
+            continue
+        if "date_format" in column:
+            column["cycles"] = columns.cycles(values)
+        elif "categories" in column and not options.plain_columns:
+            column["known_share"] = float((columns.codes(values, column) >= 0).mean())
+        elif not options.plain_columns:
+            column["range"] = [float(np.nanmin(values)), float(np.nanmax(values))]
+        fitted.append(column)
+    values = train[target["name"]][rows]
+    scaled = columns.scale(target["name"], values) | target
+    if doubts.is_skewed(values) and not options.plain_columns:
+        # Only divided, so that float32 keeps the digits of the small ones.
+        logarithms = np.log(values / scaled["std"])
+        scaled |= {"mean": 0.0, "log": {"mean": float(logarithms.mean()), "std": float(logarithms.std())}}
+    return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
 
 
 def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iterator[tuple[str, cells.Table]]:
@@ -158,7 +227,7 @@ def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iter
         for path in paths:
             print(f"Reading {path} ({Path(path).stat().st_size / 1e6:,.1f} MB)", flush=True)
             try:
-                yield split, cells.read_whole(path, [options.target, *named], options.encoding)
+                yield split, cells.read_whole(path, [options.target, *named], options.text_encoding)
             except cells.NoColumn:
                 if split == "train":
                     raise

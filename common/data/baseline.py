@@ -1,0 +1,37 @@
+"""The scores of always answering the commonest class, or the training mean."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.data.splits import Data, Split
+from common.data.summary import Counts
+from common.metrics import IGNORE, ClassificationMetrics, RegressionMetrics, SegmentationMetrics
+
+SHOWN = ("samples", "accuracy", "macro_f1", "miou", "foreground_iou", "pixel_accuracy", "rmse", "mae", "r2")
+
+
+def trivial_answer(data: Data, counts: Counts) -> float:
+    if data.task == "regression":
+        return float(data.train.arrays["targets"][data.train.rows].mean(dtype=np.float64))
+    return int(counts["train"][1:].argmax())
+
+
+def scores(task: str | None, spec: dict[str, Any], split: Split, answer: Any) -> dict[str, Any]:
+    metrics: Any
+    if task == "segmentation":
+        metrics = SegmentationMetrics(spec)
+        masks = split.full_masks(torch.arange(len(split)))
+        true = sum(mask[mask != IGNORE].bincount(minlength=len(spec["classes"])) for mask in masks)
+        is_answer = torch.arange(len(spec["classes"])) == answer
+        counts = torch.stack([true, is_answer * true.sum(), is_answer * true])  # type: ignore[list-item, union-attr]
+        metrics.add_measured(torch.zeros(len(split)), torch.zeros(1), counts[None])
+    else:
+        targets = torch.from_numpy(split.arrays["targets"][split.rows])
+        answers = torch.full_like(targets, answer)
+        if task == "regression":
+            (metrics := RegressionMetrics(spec)).add(answers, targets)
+        else:
+            (metrics := ClassificationMetrics(spec)).add_measured(torch.zeros(1), targets, answers, torch.zeros(1))
+    return {name: value for name, value in metrics.scores().items() if name in SHOWN}
