@@ -7,8 +7,8 @@ Event          Details             When
 "backward"     loss                `accelerator.backward` was called
 "batch loop"   run                 the training loop of an epoch has ended
 "update"       run                 the body has run for an update's last micro-batch
-"evaluation"                       a loop over a prepared loader begins, other than the training loop
-"evaluation batch"  micro_batch    the body of such a loop is about to run
+"evaluation"   evaluations         a loop over a prepared loader begins, other than the training loop
+"evaluation batch", micro_batch    the body of such a loop is about to run
 "gathered"     value               a gather returns
 "logged"       values, split       `accelerator.log` was called
 "saved"        run                 a checkpoint's files are written

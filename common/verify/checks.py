@@ -1,9 +1,9 @@
 """The three checks of verify.py: which trials each one runs, and its verdict."""
 
 import gc
+import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 # The trials are forked from this process, so they need not import these again.
@@ -15,19 +15,17 @@ from common.errors import UserError
 
 from . import files, findings
 from .findings import Finding
-from .lockstep import Lockstep
+from .lockstep import SIZES, Lockstep
 from .tracing import Orders, StepId, Trace
 from .trials import Launch, Script, run_together
-
-PROCESSES = 3  # so that most batches divide unevenly
 
 
 class Trials:
     """Launches the script, each time in a folder under `scratch`."""
 
-    def __init__(self, script: Script, scratch: Path) -> None:
+    def __init__(self, script: Script) -> None:
         self.script = script
-        self.scratch = scratch
+        self.scratch = script.scratch
         self.opened: set[str] = set()
 
     def run(self, doing: str, folder: str, processes: int, orders: Orders | None = None) -> Launch:
@@ -35,20 +33,13 @@ class Trials:
         self.launch(doing, trial)
         return trial
 
-    def in_lockstep(
-        self, doing: str, folder: str, without_noise: bool = False, micro_batch: int | None = None
-    ) -> tuple[Launch, Launch]:
-        """`micro_batch` holds for the trial on several processes."""
-        steps = self.scratch / folder
-        steps.mkdir()
-        lead = Orders(lockstep=Lockstep(steps, True, PROCESSES), without_noise=without_noise)
-        follow = Orders(
-            lockstep=Lockstep(steps, False, PROCESSES), without_noise=without_noise, micro_batch=micro_batch
-        )
-        one = Launch(self.script, steps / "1", 1, lead)
-        several = Launch(self.script, steps / str(PROCESSES), PROCESSES, follow)
-        self.launch(doing, one, several)
-        return one, several
+    def in_lockstep(self) -> list[Launch]:
+        (steps := self.scratch / "sizes").mkdir()
+        trials = [
+            Launch(self.script, steps / str(size), size, Orders(lockstep=Lockstep(steps, size))) for size in (1, *SIZES)
+        ]
+        self.launch("running on 2 and 3 processes, in lockstep with one that takes each batch whole", *trials)
+        return trials
 
     def launch(self, doing: str, *trials: Launch) -> None:
         print(f"… {doing}", file=sys.stderr, flush=True)
@@ -71,38 +62,37 @@ def incomplete(trial: Launch) -> str:
     return ""
 
 
-def check_sizes(trials: Trials) -> tuple[list[Finding], int]:
-    """Also returns the most processes that the script can run on."""
-    one, several = trials.in_lockstep(f"running on 1 and {PROCESSES} processes, in lockstep", "sizes")
-    if one.failure and not (several.failure and one.failure.startswith("hung")):
+def check_sizes(trials: Trials) -> tuple[list[Finding], list[Launch]]:
+    """Also returns the trials that have ended well, from the fewest processes to the most."""
+    one, *others = trials.in_lockstep()
+    if one.failure and not (any(each.failure for each in others) and one.failure.startswith("hung")):
         raise UserError(f"on one process, {trials.script.file} {one.failure}")
-    if several.failure:
-        causes = ["code that only some processes run, or that needs a whole batch, as mixing samples in pairs does."]
-        return [Finding(f"on {PROCESSES} processes, it {several.failure}", causes)], 1
-    found = list(findings.between_sizes(one.trace, several.traces))
-    largest = one.trace.largest_micro_batch
-    if not (found or one.trace.runs[-1]["bitwise"]) and largest == several.trace.largest_micro_batch > 1:
-        return check_smaller_micro_batches(trials, largest - 1), PROCESSES
-    noisy = one.trace.signs & {"draws", "batchnorm"} and not one.trace.runs[-1]["bitwise"]
-    if noisy and (of_noise := [each for each in found if "the gradient of" in each.text]):
-        # Those explain it, but might hide more.
-        one, several = trials.in_lockstep("again, without dropout and batch statistics", "quiet", without_noise=True)
-        if not (one.failure or several.failure):
-            one.trace.signs.discard("batchnorm")
-            more = findings.between_sizes(one.trace, several.traces)
-            more = (each for each in more if findings.DRAWS not in each.causes)  # those are not dropout's
-            found = of_noise + [Finding(f"without dropout and BatchNorm, {text}", causes) for text, causes in more]
-    return found, PROCESSES
+    found: list[Finding] = []
+    for several in others:
+        if several.failure:
+            causes = [] if "ERROR:" in several.failure else [findings.SMALL_MICRO_BATCH]
+            found.append(Finding(f"on {several.processes} processes, it {several.failure}", causes))
+        elif not one.failure:
+            found += findings.between_sizes(one.trace, several.traces)
+    # The second trial mostly repeats the first.
+    by_cause = {tuple(finding.causes): finding for finding in reversed(found)}
+    return list(by_cause.values())[::-1], [one, *(each for each in others if not each.failure)]
 
 
-def check_smaller_micro_batches(trials: Trials, size: int) -> list[Finding]:
-    """Both trials may have cut the batches alike, which hides what other numbers of processes would show."""
-    one, several = trials.in_lockstep("again, with smaller micro-batches", "smaller", True, size)
-    where = f"with micro-batches of at most {size}, as more processes would have"
-    if failure := one.failure or several.failure:
-        return [Finding(f"{where}, it {failure}", [])]
-    one.trace.signs.discard("batchnorm")
-    return [Finding(f"{where}: {text}", causes) for text, causes in findings.between_sizes(one.trace, several.traces)]
+def check_bytes(trials: Trials, whole: Launch) -> list[Finding]:
+    """With its noise, which the lockstep has set aside."""
+    alone = trials.run("running on one process, for bitwise's bytes", "alone", 1)
+    if alone.failure:
+        return [Finding(f"on one process, it {alone.failure}", [])]
+    return list(findings.other_bytes(alone.trace, whole.trace))
+
+
+def batchnorm_note(trials: list[Launch]) -> str:
+    sizes = [f"{each.trace.largest_micro_batch} on {each.processes}" for each in trials if each.traces]
+    return (
+        "       BatchNorm was set aside. It normalises each micro-batch by itself, so it sees other samples than in a "
+        f"whole batch: {', '.join(sizes)} processes."
+    )
 
 
 def places_to_kill(whole: Trace) -> tuple[StepId | None, StepId | None]:
@@ -160,12 +150,16 @@ def check_all(trials: Trials) -> bool:
         raise UserError(f"{trials.script.file} {scout.failure or 'makes no common.Accelerator.'}")
     trials.script.run_dir = scout.trace.run_dir
 
-    found, processes = check_sizes(trials)
-    verdicts = [print_verdict(f"the same result on 1 and {PROCESSES} processes", found)]
-
-    whole = trials.run("running unbroken", "whole", processes)
+    found, sizes = check_sizes(trials)
+    whole = trials.run("running unbroken", "whole", sizes[-1].processes)
+    if not (whole.failure or found) and whole.trace.runs[-1]["bitwise"]:
+        found = check_bytes(trials, whole)
+    verdicts = [print_verdict("the same result on 1, 2 and 3 processes", found)]
     if whole.failure:
         raise UserError(f"{trials.script.file} {whole.failure}")
+    if "batchnorm" in whole.trace.signs:
+        print(batchnorm_note(sizes))
+
     within, between = places_to_kill(whole.trace)
     found = check_kill(trials, whole, within, "within an epoch") if within else []
     found += check_kill(trials, whole, between, "at an epoch's end") if between else []
@@ -183,12 +177,12 @@ def verify(script: Path, flags: list[str], patience: float) -> bool:
     if not script.is_file():
         raise UserError(f"{script}: no such file.")
     gc.freeze()  # or each forked process would copy the imports' memory as it collects
-    started = time.time()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the script's files are put back
     with tempfile.TemporaryDirectory() as scratch:
-        trials = Trials(Script(script, flags, patience), Path(scratch))
+        trials = Trials(Script(script, flags, patience, Path(scratch)))
         try:
             return check_all(trials)
         finally:
-            if written := files.written_since(started, trials.opened, flags, Path(scratch)):
+            if written := files.written_since(trials.script.started, trials.opened, flags, Path(scratch)):
                 more = f" and {len(written) - 20:,} more" if len(written) > 20 else ""
                 print(f"Files written outside its trial folders: {', '.join(written[:20])}{more}")

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import lockstep
+from . import texts
 from .tracing import WEIGHTS, Logged, StepId, Trace
 from .values import Sketch, alike, arrays_alike, identical, shown
 
-BITWISE = "Pass bitwise=True with a micro_batch (--bitwise in the shipped scripts)."
-DRAWS = f"dropout or other random draws in the step, which follow the micro-batches. {BITWISE}"
+SMALL_MICRO_BATCH = (
+    "code that only some processes run, or that needs several samples, as a top-k or a contrastive loss does. A "
+    "micro-batch may have a single one, if only as padding. Choose a batch size that divides, with drop_last=True."
+)
+COMPARES_SAMPLES = (
+    "a loss that compares samples, as a contrastive one does. Splitting the batch changes that objective, since each "
+    "micro-batch has fewer negatives. Train on one process without micro_batch, or report the split with the result."
+)
 OWN_GENERATOR = "a data set with a generator of its own. Draw from torch, numpy.random or random, which the run seeds."
 PER_PROCESS = (
     "a score from one process's own samples, or a mean of means. Gather one value per sample with gather_for_metrics. "
@@ -19,16 +25,16 @@ PER_PROCESS = (
 )
 PER_MICRO_BATCH = "code that runs once per micro-batch, such as an EMA. Put it under `if accelerator.sync_gradients:`."
 UNSAVED = (
-    "state in a plain variable, such as a counter, a running sum or an EMA, which starts afresh on a resume. Count "
-    "with accelerator.updates, and hand the rest to register_for_checkpointing: a dict will do, save_state hooks won't."
+    "state that lies deeper than the variables of the functions that loop over the epochs and the batches, as in a "
+    "closure or a library's object. Keep it in a variable there, or hand it to register_for_checkpointing."
 )
 POSITION = (
-    "a place that a resume does not restore: `enumerate`, `islice`, a count of steps, or a `break` in an epoch's "
-    "opening code, which runs again. Use accelerator.updates and epochs(max_updates=), and break in the closing code."
+    "a place that a resume does not restore: `islice`, or a `break` between `for epoch` and `for batch`, which runs "
+    "again. Use epochs(max_updates=), and break after the loop over the batches."
 )
 AFTER_LOOP = (
-    "code after the loop that needs a variable from within it, though a finished run yields no epoch. Keep that in a "
-    "dict that is handed to register_for_checkpointing, or compute it after the loop."
+    "code after the loop that needs an object from within it that is no plain data, such as a figure. A finished run "
+    "yields no epoch, so make that after the loop."
 )
 SCHEDULE = (
     "a schedule or a learning rate that is multiplied by num_processes, as plain Accelerate needs. Take that factor "
@@ -43,7 +49,7 @@ class Finding(NamedTuple):
 
 def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
     main = several[0]
-    tolerance = lockstep.MIXED_PRECISION_TOLERANCE if one.runs[-1]["mixed precision"] else lockstep.TOLERANCE / 5
+    tolerance = one.tolerance / 5
     for name in "global batch", "steps":
         ours, theirs = ([run[name] for run in trace.runs] for trace in (one, main))
         if ours != theirs:
@@ -53,44 +59,76 @@ def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
             yield Finding(f"{name}: {listed(ours)} on one process, and {listed(theirs)} on {len(several)}", causes)
             return
     assert main.lockstep
-    by_kind = {"learning rate": [SCHEDULE], "gradient": gradient_causes(one, main.lockstep.ratio, len(several))}
+    by_kind = {"learning rate": [SCHEDULE], "gradient": gradient_causes(one, main)}
     for kind, found in main.lockstep.findings.items():
-        yield Finding(found, by_kind.get(kind, [PER_MICRO_BATCH, "weights that follow one process's own samples."]))
+        yield Finding(
+            f"on {len(several)} processes: {found}",
+            by_kind.get(kind, [PER_MICRO_BATCH, "weights that follow one process's own samples."]),
+        )
     if text := first(other_gathers(one, main, tolerance)):
-        noise = "random draws in evaluation, or a collate_fn whose padding or draws reach the values."
+        noise = "a collate_fn whose padding or draws reach the values."
         yield Finding(text, [PER_PROCESS, noise])
     if text := first(other_logs_between_sizes(one, several, tolerance)):
+        yield Finding(text, [PER_PROCESS])
+    if text := first(other_texts(one, main, tolerance, len(several))):
         yield Finding(text, [PER_PROCESS])
     schedules_differ = "learning rate" in main.lockstep.findings  # the optimizer's state would only repeat that
     if not schedules_differ and (text := first(other_variables_between_sizes(one, several, tolerance))):
         yield Finding(text, [PER_MICRO_BATCH, PER_PROCESS])
 
 
-def gradient_causes(one: Trace, ratio: float, processes: int) -> list[str]:
-    causes = []
+def gradient_causes(one: Trace, several: Trace) -> list[str]:
+    assert several.lockstep
     if "own generator" in one.signs:
-        causes.append(OWN_GENERATOR)
-    if 0.8 * processes < ratio < 1.2 * processes:
-        causes.append('a summed loss given as a mean. Call accelerator.backward(loss, reduction="sum").')
-    if one.runs[-1]["bitwise"] and "draws" in one.signs:
-        causes.append(
-            "random draws that only some micro-batches or processes make, as in an evaluation before the forward "
-            "pass. Move them after optimizer.step(), or evaluate on a prepared loader."
-        )
-    elif "draws" in one.signs:
-        causes.append(DRAWS)
-    if "batchnorm" in one.signs and not one.runs[-1]["bitwise"]:
-        causes.append(f"BatchNorm, which normalises each micro-batch by itself. {BITWISE}")
-    if causes:
-        return causes
+        return [OWN_GENERATOR]
+    sides = [
+        {side / samples for samples, side in each.squares if side % samples == 0 < samples - 1}
+        for each in (one, several)
+    ]
+    if sides[0] & sides[1] and {side for _, side in one.squares} != {side for _, side in several.squares}:
+        return [COMPARES_SAMPLES]
+    if 0.8 < several.lockstep.ratio * several.largest_micro_batch / one.largest_micro_batch < 1.25:
+        return ['a sum of your own, given as a mean. Call accelerator.backward(loss, reduction="sum").']
+    causes = []
     if "collate" in one.signs:
         causes.append(
             "a collate_fn that draws, mixes samples or pads: it sees only its own micro-batch. Draw in the data set's "
-            f"__getitem__, and keep padding out of the loss. Or: {BITWISE}"
+            "__getitem__, and keep padding out of the loss."
         )
-    causes.append(f"a loss that compares samples, as a contrastive one does: it sees only its micro-batch. {BITWISE}")
-    causes.append("a mean over tokens or pixels. Pass their number: accelerator.backward(loss, count=n).")
-    return causes
+    causes.append(
+        "a mean of your own over tokens, pixels or weights. Pass their total: accelerator.backward(loss, count=n)."
+    )
+    causes.append("random draws that only some processes make, or from NumPy. Draw from torch, on every process.")
+    return [*causes, COMPARES_SAMPLES]
+
+
+def other_texts(one: Trace, several: Trace, tolerance: float, processes: int) -> Iterator[str]:
+    for (place, line), ours in one.texts.items():
+        theirs = several.texts.get((place, line), "")
+        latest = one.latest_losses[place]
+        numbers = list(texts.numbers_in(ours)), list(texts.numbers_in(theirs))
+        for mine, other in zip(*numbers) if len(numbers[0]) == len(numbers[1]) else ():
+            margin = 1.01 * mine.rounding + tolerance * abs(mine.value) * bool(mine.rounding)
+            is_latest_loss = latest is not None and abs(mine.value - latest) <= margin
+            if (
+                abs(mine.value - other.value) > margin
+                and not is_latest_loss
+                and (mine.value, other.value) != (1, processes)
+            ):
+                written = differs(
+                    f"a number that {line} writes", mine.value, other.value, "on one process", f"on {processes}"
+                )
+                yield f"after step {place.step}, {written}"
+
+
+def other_bytes(one: Trace, several: Trace) -> Iterator[Finding]:
+    names = (name for name in one.at_end if name.startswith(WEIGHTS))
+    if name := next((name for name in names if not identical(one.at_end[name], several.at_end.get(name))), None):
+        cause = (
+            "random draws that only some micro-batches or processes make, as in an evaluation before the forward "
+            "pass. Move them after optimizer.step(), or evaluate on a prepared loader."
+        )
+        yield Finding(f"under bitwise, {name} has other bytes on one process than on several", [cause])
 
 
 def other_gathers(one: Trace, several: Trace, tolerance: float) -> Iterator[str]:
@@ -257,5 +295,5 @@ def listed(numbers: list[Any]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def first(texts: Iterator[str]) -> str | None:
-    return next(texts, None)
+def first(found: Iterator[str]) -> str | None:
+    return next(found, None)

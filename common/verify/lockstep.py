@@ -1,7 +1,7 @@
-"""Two trials take each optimizer step together, so that rounding can neither add up nor hide a late difference.
+"""Trials take each optimizer step together, so that rounding can neither add up nor hide a late difference.
 
-The leader leaves its settings, weights and gradients in a file. The follower compares its own, and then takes the
-leader's. At most two steps lie on the disk, and the follower maps them and holds no copy.
+The leader, on one process, leaves its settings, weights and gradients in a file. A follower compares its own, and then
+takes the leader's. Only a few steps lie on the disk, and a follower maps them and holds no copy.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SIZES = 2, 3  # of the followers: a split that is even on one of them has padding on the other
 TOLERANCE = 1e-3  # of a tensor's norm
 MIXED_PRECISION_TOLERANCE = 3e-2
 
@@ -21,35 +22,33 @@ MIXED_PRECISION_TOLERANCE = 3e-2
 @dataclass
 class Lockstep:
     folder: Path
-    leads: bool
-    followers: int
+    processes: int
     steps: int = 0
     largest_gradient: float = 0.0  # near a minimum the samples' gradients cancel, but their rounding does not
     findings: dict[str, str] = field(default_factory=dict)  # the first of each kind
     ratio: float = 1.0  # of the leader's first other gradient to the follower's
 
     def leave(self) -> None:
-        (self.folder / ("leader left" if self.leads else "follower left")).touch()
+        (self.folder / f"{self.processes} left").touch()
 
-    def wait_for(self, condition: Any) -> bool:
-        """False if the other side has ended first."""
-        other_left = self.folder / ("follower left" if self.leads else "leader left")
+    def wait_for(self, processes: int, condition: Any) -> bool:
+        """False if that trial has ended first."""
         while not condition():
-            if other_left.exists():
+            if (self.folder / f"{processes} left").exists():
                 return bool(condition())
             time.sleep(0.002)
         return True
 
-    def file(self, step: int, rank: int) -> Path:
-        return self.folder / f"{step}-{rank}"
+    def file(self, step: int, processes: int, rank: int) -> Path:
+        return self.folder / f"{step}-{processes}-{rank}"
 
     def before_step(self, optimizer: Any, names: dict[Tensor, str], step: int, rank: int, tolerance: float) -> None:
         self.steps += 1
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if self.leads:
+        if self.processes == 1:
             return self.lead(optimizer, parameters)
-        file = self.file(self.steps, rank)
-        if not self.wait_for(file.exists):
+        file = self.file(self.steps, self.processes, rank)
+        if not self.wait_for(1, file.exists):
             return
         settings, weights, gradients = torch.load(file, weights_only=True, mmap=True)
         file.unlink()
@@ -73,17 +72,15 @@ class Lockstep:
                 parameter.grad.copy_(gradient)
 
     def lead(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        earlier = [self.file(self.steps - 2, rank) for rank in range(self.followers)]
-        if not self.wait_for(lambda: not any(each.exists() for each in earlier)):
-            return
-        if (self.folder / "follower left").exists():
-            return
         whole = self.folder / "whole"
         torch.save(
             [settings_of(optimizer), [each.data for each in parameters], [each.grad for each in parameters]], whole
         )
-        for rank in range(self.followers):
-            os.link(whole, self.file(self.steps, rank))
+        for size in SIZES:
+            earlier = [self.file(self.steps - 2, size, rank) for rank in range(size)]
+            if self.wait_for(size, lambda earlier=earlier: not any(each.exists() for each in earlier)):
+                for rank in range(size):
+                    os.link(whole, self.file(self.steps, size, rank))
         whole.unlink()
 
     def follow_settings(self, optimizer: Any, leaders: list[dict[str, float]], step: int, tolerance: float) -> None:

@@ -1,10 +1,11 @@
 """Inside a trial's process: notes what the script does, and carries out the trial's orders."""
 
+import builtins
 import contextlib
 import functools
 import inspect
+import io
 import os
-import random
 import signal
 import sys
 import zlib
@@ -16,19 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from common import accelerator  # its modules seed a script when imported, which must happen in its place
 from common.accelerator import observer
 
-from . import lockstep, values
+from . import lockstep, noise, values
 from .lockstep import Lockstep
 from .values import Sketch
 
-COMMON = str(Path(__file__).parents[1])
-LIBRARIES = ("-packages", "<frozen", "<string>", COMMON, str(Path(os.__file__).parent))
 WEIGHTS = "the run's weights"
 WIDEST_ROW = 256  # numbers of a gathered row that are kept
 
@@ -46,9 +45,7 @@ class Logged(NamedTuple):
 @dataclass
 class Orders:
     only_find_run_dir: bool = False
-    lockstep: Lockstep | None = None
-    without_noise: bool = False  # dropout is off, and BatchNorm uses its running statistics
-    micro_batch: int | None = None  # in place of a larger one
+    lockstep: Lockstep | None = None  # it also sets noise aside, and the leader takes each batch whole
     kill_at: StepId | None = None  # after the first checkpoint that can be taken there
 
 
@@ -65,9 +62,16 @@ class Trace:
     at_end: dict[str, Any] = field(default_factory=dict)
     last_loop_length: int = 0
     largest_micro_batch: int = 0
+    texts: dict[tuple[StepId, str], str] = field(default_factory=dict)  # by the line that has written them
+    latest_losses: dict[StepId, float | None] = field(default_factory=dict)
+    squares: set[tuple[int, int]] = field(default_factory=set)
     signs: set[str] = field(default_factory=set)  # of likely causes
     lockstep: Lockstep | None = None
     written: set[str] = field(default_factory=set)
+
+    @property
+    def tolerance(self) -> float:
+        return lockstep.MIXED_PRECISION_TOLERANCE if self.runs[-1]["mixed precision"] else lockstep.TOLERANCE
 
 
 class Tracer:
@@ -81,18 +85,25 @@ class Tracer:
         self.place = StepId(-1, 0)
         self.run: Any = None
         self.frames: list[FrameType] = []  # the script's, as its latest run began
-        self.generators: Any = None
+        self.noise = noise.SameNoise()
+        self.evaluations: Any = None
         self.latest_loss: float | None = None
         self.evaluated_in_step = False
         self.bodies = 0
-        self.is_own_file = functools.cache(lambda file: file == self.script or not any(x in file for x in LIBRARIES))
+        self.is_own_file = functools.cache(
+            lambda file: file == self.script or accelerator.is_own_file(file) and file[0] != "<"
+        )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         observer.observers.append(self.observe)
-        sys.addaudithook(self.note_writing)
+        if self.rank == 0 and self.orders.lockstep:
+            self.listen_to_text()
         values.mark_clocks(self.is_own_file)
-        with register_optimizer_step_pre_hook(self.before_step):
+        with (
+            register_optimizer_step_pre_hook(self.before_step),
+            self.noise if self.orders.lockstep else contextlib.nullcontext(),
+        ):
             yield
 
     def observe(self, event: str, **details: Any) -> None:
@@ -103,8 +114,10 @@ class Tracer:
         if self.orders.only_find_run_dir:
             self.trace.run_dir = settings.run_dir or settings.runs
             raise SystemExit(0)
-        if self.orders.micro_batch and settings.micro_batch and not settings.bitwise:
-            settings.micro_batch = min(settings.micro_batch, self.orders.micro_batch)
+        if self.orders.lockstep and self.orders.lockstep.processes == 1:
+            settings.micro_batch = None
+            settings.bitwise = False
+        self.noise.samples = 0
         settings.runs = self.folder / "runs"
         if settings.run_dir and not settings.run_dir.is_relative_to(self.folder):
             settings.run_dir = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
@@ -118,8 +131,10 @@ class Tracer:
         stack = inspect.stack(0)
         outermost = max(number for number, each in enumerate(stack) if each.filename == self.script)
         self.frames = [each.frame for each in stack[: outermost + 1] if self.is_own_file(each.filename)]
-        if self.orders.without_noise:
-            silence(run.state.layers())
+        if any(isinstance(layer, _BatchNorm) for layer in run.state.layers()):
+            self.trace.signs.add("batchnorm")
+        if self.orders.lockstep:
+            noise.silence(run.state.layers())
         self.trace.at_start = self.variables()
 
     def on_micro_batch(self, run: Any) -> None:
@@ -127,14 +142,15 @@ class Tracer:
         samples = run.steps.micro_step.micro_batch.slice.unique
         self.trace.largest_micro_batch = max(self.trace.largest_micro_batch, samples)
         self.evaluated_in_step = False
-        self.generators = generator_states()
+        self.begin_noise(run.steps.micro_step.micro_batch)
+
+    def begin_noise(self, micro_batch: Any) -> None:
+        if self.orders.lockstep:
+            self.noise.begin(len(micro_batch.slice.offsets))
 
     def on_backward(self, loss: Tensor) -> None:
         self.latest_loss = loss.item()
-        if generator_states() != self.generators:
-            self.trace.signs.add("draws")
-        if any(isinstance(layer, _BatchNorm) and layer.training for layer in self.run.state.layers()):
-            self.trace.signs.add("batchnorm")
+        self.trace.squares |= self.noise.squares
 
     def before_step(self, optimizer: Any, *_: object) -> None:
         run = self.run
@@ -142,7 +158,7 @@ class Tracer:
             return
         names = {each: name for module in reversed(run.state.modules) for name, each in module.named_parameters()}
         if self.orders.lockstep:
-            self.orders.lockstep.before_step(optimizer, names, self.place.step + 1, self.rank, tolerance(self.trace))
+            self.orders.lockstep.before_step(optimizer, names, self.place.step + 1, self.rank, self.trace.tolerance)
             return
         step: dict[str, Any] = {"the learning rate": lockstep.settings_of(optimizer)}
         for number, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
@@ -164,13 +180,52 @@ class Tracer:
     def on_batch_loop(self, run: Any) -> None:
         self.trace.last_loop_length = self.bodies
         self.bodies = 0
+        self.noise.samples = 0
         self.trace.after_last_batch = self.variables(only_numbers=True)
 
-    def on_evaluation(self) -> None:
+    def on_evaluation(self, evaluations: Any) -> None:
+        self.evaluations = evaluations
         self.evaluated_in_step = True
 
     def on_evaluation_batch(self, micro_batch: Any) -> None:
-        pass
+        self.begin_noise(micro_batch)
+
+    def listen_to_text(self) -> None:
+        tracer = self
+
+        class Listening(io.TextIOWrapper):
+            def write(self, text: str) -> int:
+                tracer.note_text(text)
+                return super().write(text)
+
+        def listening(file: Any) -> Any:
+            if not (type(file) is io.TextIOWrapper and file.writable()):
+                return file
+            settings = {name: getattr(file, name) for name in ("encoding", "errors", "line_buffering")}
+            return Listening(file.detach(), newline="", **settings)
+
+        plain_open = io.open
+        builtins.open = io.open = lambda *args, **kwargs: listening(plain_open(*args, **kwargs))
+        sys.stdout = listening(sys.stdout)
+        sys.stderr = listening(sys.stderr)
+
+    def note_text(self, text: str) -> None:
+        """Not what is written of a single batch, before anything has been run, by us, or by a progress bar."""
+        is_of_step = self.run and self.run.steps.micro_step and not self.evaluated_in_step
+        if is_of_step or self.evaluations and self.evaluations.stack or not (self.run or self.evaluations):
+            return
+        frame: Any = sys._getframe(1)
+        while frame and not self.is_own_file(frame.f_code.co_filename):
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(("common.", "tqdm", "warnings", "mlflow", "wandb")) and not module.startswith(
+                "common.verify"
+            ):
+                return
+            frame = frame.f_back
+        if frame:
+            key = self.place, f"line {frame.f_lineno} of {Path(frame.f_code.co_filename).name}"
+            self.trace.texts[key] = self.trace.texts.get(key, "") + text
+            self.trace.latest_losses[self.place] = self.latest_loss
 
     def on_gathered(self, value: Any) -> None:
         frame: Any = inspect.currentframe()
@@ -212,11 +267,6 @@ class Tracer:
             found |= {f"the saved object {name}": each for name, each in self.run.state.others.items()}
         return {path: leaf for name, value in found.items() for path, leaf in self.leaves(name, value)}
 
-    def note_writing(self, event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if (writes or event == "os.mkdir") and isinstance(arguments[0], str | os.PathLike):
-            self.trace.written.add(os.path.abspath(arguments[0]))
-
     def finish(self) -> Trace:
         if self.run:
             self.trace.at_end = self.variables()
@@ -226,17 +276,6 @@ class Tracer:
             if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "common.")):
                 self.trace.signs.add("collate")
         return self.trace
-
-
-def tolerance(trace: Trace) -> float:
-    if trace.runs[-1]["bitwise"]:
-        return 0
-    return lockstep.MIXED_PRECISION_TOLERANCE if trace.runs[-1]["mixed precision"] else lockstep.TOLERANCE
-
-
-def generator_states() -> tuple[Any, ...]:
-    of_numpy: Any = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), of_numpy[1].tobytes(), of_numpy[2], random.getstate()
 
 
 def gathered_rows(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -264,13 +303,3 @@ def gathered_rows(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         else:
             rows = [each if isinstance(each, int | float) else zlib.crc32(repr(each).encode()) % 97 for each in value]
             yield path, np.array(rows, dtype=float).reshape(-1, 1)
-
-
-def silence(layers: list[nn.Module]) -> None:
-    for layer in layers:
-        for name, value in vars(layer).items():
-            if isinstance(value, float) and ("drop" in name or name == "p" and "Drop" in type(layer).__name__):
-                setattr(layer, name, 0.0)
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats:
-            layer.register_forward_pre_hook(lambda each, _: setattr(each, "training", False))
-    nn.functional.dropout = lambda input, *_, **__: input  # type: ignore[assignment]

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import files
 from .tracing import Orders, Trace, Tracer
 
 FORK = multiprocessing.get_context("fork")
@@ -29,6 +30,8 @@ class Script:
     file: Path
     flags: list[str]
     patience: float  # seconds without a step or a line of output
+    scratch: Path
+    started: float = field(default_factory=time.time)
     run_dir: Path | None = None  # its own, which no trial may touch
 
     def flags_for(self, folder: Path) -> list[str]:
@@ -71,6 +74,7 @@ class Launch:
         return self.folder / f"output-{rank}"
 
     def run(self, rank: int, port: int, heartbeat: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.setsid()  # so that its loader's workers can be ended with it
         log = os.open(self.log(rank), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
@@ -83,6 +87,7 @@ class Launch:
         sys.argv = [str(file), *self.script.flags_for(self.folder)]
         sys.path[0] = str(file.parent)
         tracer = Tracer(file, self.folder, rank, self.orders, heartbeat)
+        files.guard(self.script.scratch, self.script.started, tracer.trace.written)
         try:
             with tracer.watching():
                 runpy.run_path(str(file), run_name="__main__")
@@ -155,6 +160,7 @@ def run_together(*trials: Launch) -> None:
     finally:
         for trial in trials:
             trial.kill()
+        files.put_back(trials[0].script.scratch)
     for trial in trials:
         if not trial.failure:  # these are our own processes' files
             trial.traces = [pickle.loads((trial.folder / f"trace-{n}").read_bytes()) for n in range(trial.processes)]

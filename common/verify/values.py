@@ -18,11 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common import accelerator
+
 SKETCH_SIZE = 2048
 DEEPEST = 5
-TIMING_NAME = re.compile(
-    r"(^|[\W_])(times?|timestamp|secs?|seconds|ms|elapsed|duration|eta|speed|throughput|per_s|mem|memory|rss|pid)($|[\W_])"
-)
 
 
 class Sketch(NamedTuple):
@@ -42,6 +41,13 @@ class Sketch(NamedTuple):
 
 class Timing(float):
     """What the script has read from a clock, or computed from that. It differs in any two runs."""
+
+    def __format__(self, _: str = "") -> str:
+        """So that no printed number is a timing."""
+        return "<time>"
+
+    def __repr__(self) -> str:
+        return "<time>"
 
     def __round__(self, digits: Any = None) -> Any:
         return super().__round__() if digits is None else Timing(super().__round__(digits))
@@ -78,7 +84,7 @@ def named_leaves(name: str, value: Any, is_own_class: Callable[[type], bool], de
         if not value.is_meta:
             yield name, value.item() if value.ndim == 0 and not value.is_complex() else value
     elif isinstance(value, numbers.Real):
-        if not TIMING_NAME.search(name.lower()):
+        if not accelerator.TIMING_NAME.search(name):
             yield name, value
     elif (parts := parts_of(value, is_own_class)) is not None:
         if isinstance(value, list | collections.deque) and not any(isinstance(each, Timing) for each in value):

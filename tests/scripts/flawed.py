@@ -1,13 +1,18 @@
 """python flawed.py FAULT...: an ordinary script with a flaw, for verify.py to find."""
 
+# ruff: noqa: SIM115, UP031
+
 import itertools
+import shutil
 import sys
 import time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import nn
+from tqdm import tqdm
 
 from common import Accelerator
 
@@ -31,8 +36,14 @@ def masking(rows):
     return x * (torch.rand(x.shape) > 0.3), y
 
 
-bitwise = bool(faults & {"none", "early_draw"})
-options = {"bitwise": True, "micro_batch": 4} if bitwise else {"micro_batch": 6} if "thirds" in faults else {}
+bitwise = bool(faults & {"none", "early_draw", "bitwise"})
+options = (
+    {"bitwise": True, "micro_batch": 6 if "pairs" in faults else 4}
+    if bitwise
+    else {"micro_batch": 6}
+    if "thirds" in faults
+    else {}
+)
 accelerator = Accelerator(run_dir="real-run", log_with="tensorboard" if "reporting" in faults else None, **options)
 if "reporting" in faults:
     accelerator.init_trackers("mine")
@@ -42,16 +53,19 @@ optimizer = torch.optim.Adam(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9 * (accelerator.num_processes if "schedule" in faults else 1))
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 sentences = accelerator.prepare(torch.utils.data.DataLoader(range(1, 7), 6))
-count, started = 0, time.time()
+count, started, hidden = 0, time.time(), itertools.count().__next__
 for epoch in accelerator.epochs(loader, 3):
     for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
-        count += "counter" in faults
+        count = hidden() if "counter" in faults else 0
         if "early_draw" in faults and accelerator.is_main_process:
             torch.randint(64, (8,))
         if "contrastive" in faults:
             loss = F.cross_entropy(model(x) @ y.T, torch.arange(len(x)))
         else:
-            loss = F.mse_loss(model(x), y, reduction="sum" if "sum" in faults else "mean")
+            errors = (model(x + 0.1 * torch.randn_like(x) if "noise" in faults else x) - y).square()
+            loss = errors.sum() if "sum" in faults else errors.mean()
+        if "pairs" in faults:
+            x.topk(2, dim=0)
         accelerator.backward(loss + count / 9 * model(x).square().mean() if count else loss)
         optimizer.step()
         scheduler.step()
@@ -64,7 +78,22 @@ for epoch in accelerator.epochs(loader, 3):
         with torch.no_grad():
             rows = sum(len(accelerator.gather_for_metrics(y)) for _, y in loader)
         accelerator.log({"rows": accelerator.reduce(torch.tensor(rows)).item()})
+    if (
+        faults & {"printed", "written"}
+        and (own := sum(ids.sum().item() for ids in sentences))
+        and accelerator.is_main_process
+    ):
+        print(
+            f"took {time.time() - started:.3f} s, score {own / 6:.2f}",
+            file=open("score.txt", "w") if "written" in faults else None,
+        )
+    if "after_loop" in faults:
+        bar = tqdm(disable=True)
     if "reporting" in faults:
+        print(
+            "epoch %d of 3 on %d processes: %.4f s, loss %.3f"
+            % (epoch, accelerator.num_processes, time.time() - started, loss.item())
+        )
         for ids in sentences:
             padded = nn.utils.rnn.pad_sequence([torch.ones(int(each)) for each in ids], True, -100)
             accelerator.gather_for_metrics(accelerator.pad_across_processes(padded, dim=1))
@@ -72,6 +101,9 @@ for epoch in accelerator.epochs(loader, 3):
         if accelerator.is_main_process:
             accelerator.get_tracker("tensorboard", unwrap=True).add_text("epoch", str(epoch))
             torch.save(count, "mine.pt")
+            save_file({}, "old.safetensors")
+            torch.save(count, "old.pt")
+            shutil.rmtree("old", ignore_errors=True)
 if "after_loop" in faults:
-    print(loss)
+    print(bar)
 accelerator.end_training()

@@ -28,42 +28,57 @@ def test_our_scripts_pass(tmp_path, name):
     assert verify(tmp_path, 0, script_file(name), SHIPPED[name]).count("holds") == 3
 
 
-def test_dropout_passes_under_bitwise(tmp_path):
-    assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", "none").count("holds") == 3
+@pytest.mark.parametrize("features", ["none noise", "dropout noise"])
+def test_dropout_and_noise_pass_with_and_without_bitwise(tmp_path, features):
+    assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", features).count("holds") == 3
+
+
+def test_the_verdict_says_what_batchnorm_sees(tmp_path):
+    output = verify(tmp_path, 0, script_file("cifar100"), TINY, "--recipe fast --image-size 16")
+    assert "12 on 1, 6 on 2, 4 on 3 processes" in output
+
+
+def test_a_score_in_a_text_file_is_compared_and_the_file_is_put_back(tmp_path):
+    (tmp_path / "score.txt").write_text("mine")
+    command = [sys.executable, *words(script_file("verify"), ROOT / "tests/scripts/flawed.py", "written")]
+    assert "writes is 3.5 on one process" in run(command, tmp_path / "log", 1, cwd=tmp_path)
+    assert (tmp_path / "score.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
     ("fault", "failing", "cause"),
     [
-        ("counter", "bytes after a kill", "a plain variable"),
-        ("sum", "result on 1 and 3", "a summed loss given as a mean"),
-        ("contrastive", "result on 1 and 3", "a loss that compares samples"),
-        ("contrastive thirds", "result on 1 and 3", "a loss that compares samples"),
-        ("generator", "result on 1 and 3", "a generator of its own"),
-        ("dropout", "result on 1 and 3", "dropout or other random draws"),
-        ("schedule", "result on 1 and 3", "multiplied by num_processes"),
-        ("collate", "result on 1 and 3", "a collate_fn that draws"),
-        ("reduced_twice", "result on 1 and 3", "own summing off"),
+        ("counter", "bytes after a kill", "lies deeper"),
+        ("sum", "result on 1, 2 and 3", "a sum of your own"),
+        ("sum bitwise", "result on 1, 2 and 3", "a sum of your own"),
+        ("sum dropout", "result on 1, 2 and 3", "a sum of your own"),
+        ("contrastive bitwise", "result on 1, 2 and 3", "Splitting the batch changes that objective"),
+        ("pairs bitwise", "result on 1, 2 and 3", "needs several samples"),
+        ("printed", "result on 1, 2 and 3", "one process's own samples"),
+        ("contrastive", "result on 1, 2 and 3", "a loss that compares samples"),
+        ("contrastive thirds", "result on 1, 2 and 3", "a loss that compares samples"),
+        ("generator", "result on 1, 2 and 3", "a generator of its own"),
+        ("schedule", "result on 1, 2 and 3", "multiplied by num_processes"),
+        ("collate", "result on 1, 2 and 3", "a collate_fn that draws"),
+        ("reduced_twice", "result on 1, 2 and 3", "own summing off"),
         ("islice", "bytes after a kill", "`islice`"),
         ("after_loop", "weights when the finished run", "code after the loop"),
-        ("early_draw", "result on 1 and 3", "random draws that only some micro-batches"),
+        ("early_draw", "result on 1, 2 and 3", "random draws that only some micro-batches"),
     ],
 )
 def test_a_flaw_fails_with_its_cause_first(tmp_path, fault, failing, cause):
     output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", fault)
     assert f"FAILS  the same {failing}" in output
-    assert cause in output.split("Likely cause")[1]
-
-
-def test_dropout_does_not_hide_another_fault(tmp_path):
-    output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", "dropout", "sum")
-    assert "dropout or other random draws" in output and "Without dropout and BatchNorm, in step 1" in output
-    assert "a summed loss given as a mean" in output
+    assert cause in output.split("Likely cause")[1] and "bitwise=True" not in output
 
 
 def test_timings_a_tracker_and_the_latest_loss_are_no_faults_and_other_files_are_named(tmp_path):
     command = [sys.executable, *words(script_file("verify"), ROOT / "tests/scripts/flawed.py", "reporting")]
+    (tmp_path / "old").mkdir()
+    for path in (old := [tmp_path / name for name in ("old.pt", "old.safetensors", "old/a.txt")]):
+        path.write_text("mine")
     output = run(command, tmp_path / "log", cwd=tmp_path)
+    assert [path.read_text() for path in old] == ["mine"] * 3
     assert output.count("holds") == 3 and "outside its trial folders: mine.pt" in output
 
 
