@@ -29,8 +29,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Samples(Dataset):
-    def __init__(self, folder: Path) -> None:
-        self.inputs, self.targets = np.load(folder / "inputs.npy"), torch.from_numpy(np.load(folder / "targets.npy"))
+    def __init__(self, folder: Path, split: str = "train") -> None:
+        self.inputs = np.load(folder / f"{split}-inputs.npy")
+        self.targets = torch.from_numpy(np.load(folder / f"{split}-targets.npy"))
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -90,6 +91,30 @@ def plain_ddp(
     dist.destroy_process_group()
 
 
+def whole_job(args: Namespace, model: nn.Module, loss: Loss, data: Path, batch: int, output: Path) -> None:
+    """Plain DDP for the recipe's epochs, with a score and a checkpoint after each. It draws no report."""
+    device = join_group()
+    wrapped = DistributedDataParallel(model.to(device))
+    optimizer = optimizer_for(wrapped, args)
+    sampler = DistributedSampler[Any](samples := Samples(data))
+    scored = Samples(data, "scored")
+    for epoch in range(args.epochs):
+        sampler.set_epoch(epoch)
+        for inputs, targets in DataLoader(samples, batch, sampler=sampler):
+            optimizer.zero_grad()
+            loss(wrapped(inputs.to(device)), targets.to(device)).backward()
+            optimizer.step()
+        total = torch.zeros((), device=device)
+        with torch.no_grad():
+            for inputs, targets in DataLoader(scored, batch, sampler=DistributedSampler(scored, shuffle=False)):
+                total += loss(model(inputs.to(device)), targets.to(device)) * len(targets)
+        dist.all_reduce(total)
+        if dist.get_rank() == 0:
+            print(f"epoch {epoch}: loss {total.item() / len(scored):.4f}")
+            torch.save([model.state_dict(), optimizer.state_dict()], output / "checkpoint.pt")
+    dist.destroy_process_group()
+
+
 def tuned_ddp(
     args: Namespace, model: nn.Module, loss: Loss, samples: Samples, batch: int, after_step: Callable[[], None]
 ) -> None:
@@ -146,7 +171,9 @@ def main(kind: str, script: str, steps: str, data: str, output: str) -> None:
     processes, first = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0"
     torch.set_num_threads(max(1, available_cores() // processes))
     args, model, loss = recipe(script, json.loads(Path(data, "spec.json").read_text()))
-    args.max_steps, batch = int(steps), args.batch_size or args.global_batch_size // processes
+    args.max_steps, batch = int(steps), args.global_batch_size // processes
+    if kind == "whole":
+        return whole_job(args, model, loss, Path(data), batch, Path(output))
     counter, times = itertools.count(1), []
 
     def after_step() -> None:

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import shlex
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -33,7 +34,8 @@ def export_data(script: str, flags: list[str], folder: Path) -> None:
     else:
         data = load_table(args) if script == "regression" else load_segmentation(args)
     for name in ("inputs", "targets"):
-        np.save(folder / f"{name}.npy", data.train.arrays[name][data.train.rows])
+        for label, split in ("train", data.train), ("scored", data.evaluation[0]):
+            np.save(folder / f"{label}-{name}.npy", split.arrays[name][split.rows])
     (folder / "spec.json").write_text(json.dumps(data.spec))
 
 
@@ -49,13 +51,37 @@ def measure(
             command = [*launcher(config, processes), *launch, ROOT / "benchmarks/announce.py", script, *flags]
             command += ["--max-steps", steps, "--limit-eval", 2, "--output-dir", output]
         else:
-            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            command += ["--nproc-per-node", processes, ROOT / "benchmarks/baselines.py"]
-            command += [kind, script, steps, data, output]
+            command = [*torchrun(processes), kind, script, steps, data, output]
         first_step, memory = watch(command, lambda text: "first step done" in text)
         results = json.loads(Path(output, "results.json").read_text())
     assert results["world_size"] == processes
     return results["train_samples_per_second"], first_step, memory[0]
+
+
+def torchrun(processes: int) -> list[Any]:
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return [*command, "--nproc-per-node", processes, ROOT / "benchmarks/baselines.py"]
+
+
+def whole_command(script: str, processes: int, flags: list[str], data: Path, repeats: int) -> dict[str, Any]:
+    """Seconds from launch to exit for the whole recipe, with evaluation and saving."""
+    seconds: dict[str, list[float]] = {"ours": [], "plain DDP": []}
+    for program in list(seconds) * repeats:
+        with tempfile.TemporaryDirectory() as output:
+            ours = [*launcher("multi_gpu" if GPUS else "cpu", processes), ROOT / f"scripts/{script}.py", *flags]
+            command = (
+                [*ours, "--output-dir", output]
+                if program == "ours"
+                else [*torchrun(processes), "whole", script, 0, data, output]
+            )
+            started = time.perf_counter()
+            subprocess.run(list(map(str, command)), check=True, capture_output=True)
+            seconds[program].append(time.perf_counter() - started)
+    cells = {
+        name: f"{statistics.median(each):.1f} s ({min(each):.1f}-{max(each):.1f})" for name, each in seconds.items()
+    }
+    ratio = statistics.median(seconds["plain DDP"]) / statistics.median(seconds["ours"])
+    return {"whole command": script, **cells, "speed vs DDP": f"{ratio:.2f}"}
 
 
 def matmul_rate() -> float:
@@ -90,6 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", choices=list(STEPS), default=list(STEPS))
     parser.add_argument("--programs", nargs="+", help="only these, such as ours, tuned or 'ours bf16'")
+    parser.add_argument("--whole", nargs="*", default=["fashion_mnist", "regression"], help="time these to the end too")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--processes", type=int, default=GPUS or 2)
     parser.add_argument("--launch", default="", help="launch options for our scripts, such as '--mixed_precision bf16'")
@@ -105,9 +132,10 @@ def main() -> None:
     if args.programs:
         everyone = [(kind, args.processes) for kind in dict.fromkeys(["ddp", *args.programs])]
     rows: list[dict[str, Any]] = []
+    wholes = []
     peak = matmul_rate()
     for script in args.scripts:
-        flags = ["--data", *shlex.split(getattr(args, script))]
+        flags = ["--recipe", "reference", "--data", *shlex.split(getattr(args, script))]
         entrants = [each for each in everyone if "bf16" not in each[0] or script in ("cifar100", "segmentation")]
         runs: dict[tuple[str, int], list[tuple[float, ...]]] = {entrant: [] for entrant in entrants}
         with tempfile.TemporaryDirectory() as data:
@@ -117,19 +145,23 @@ def main() -> None:
                     measure(kind, script, processes, flags, Path(data), shlex.split(args.launch))
                 )
                 print(f"{script}, {kind} on {processes}: {runs[kind, processes][-1][0]:,.1f} samples/s", flush=True)
+            if script in args.whole and args.processes > 1:
+                wholes.append(whole_command(script, args.processes, flags, Path(data), args.repeats))
         baseline = statistics.median(run[0] for run in runs["ddp", args.processes])
         for (kind, processes), measured in runs.items():
             rates = [run[0] for run in measured]
             rate, first_step, memory = map(statistics.median, zip(*measured))
             digits, limited = 1 if rate < 100 else 0, script == "cifar100" and "bf16" not in kind
             rows.append({
-                "script": script, "data": Path(flags[1]).name, "program": kind, "processes": processes,
+                "script": script, "data": Path(flags[3]).name, "program": kind, "processes": processes,
                 "samples/s (range)": f"{rate:,.{digits}f} ({min(rates):,.{digits}f}-{max(rates):,.{digits}f})",
                 "vs DDP": f"{rate / baseline:.2f}", "first step": f"{first_step:.1f} s", "peak MB": round(memory),
                 "of the limit": f"{rate * resnet_flops(kind == 'ours') / peak:.0%}" if limited else None,
             })  # fmt: skip
     device = f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else f"{available_cores()} cores"
-    print(f"\n{table(rows)}\n\n{device}, torch {torch.__version__}, best float32 kernel at {peak / 1e9:,.0f} GFLOP/s")
+    print(
+        f"\n{table(rows)}\n\n{table(wholes)}\n\n{device}, torch {torch.__version__}, best float32 kernel at {peak / 1e9:,.0f} GFLOP/s"
+    )
 
 
 if __name__ == "__main__":
