@@ -172,9 +172,8 @@ def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: 
 
 def _local_paths(args: Namespace) -> dict[str, Path]:
     """These may differ between machines. The data is compared by its content, once it is loaded."""
-    return {
-        name: Path(value) for name, value in vars(args).items() if value and (name == "data" or isinstance(value, Path))
-    }
+    given = {name: value for name, value in vars(args).items() if value and name[0] != "_"}
+    return {name: Path(value) for name, value in given.items() if name == "data" or isinstance(value, Path)}
 
 
 def _stored_options(args: Namespace) -> dict[str, Any]:
