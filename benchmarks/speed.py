@@ -159,9 +159,8 @@ def main() -> None:
                 "of the limit": f"{rate * resnet_flops(kind == 'ours') / peak:.0%}" if limited else None,
             })  # fmt: skip
     device = f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else f"{available_cores()} cores"
-    print(
-        f"\n{table(rows)}\n\n{table(wholes)}\n\n{device}, torch {torch.__version__}, best float32 kernel at {peak / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"\n{table(rows)}\n\n{table(wholes)}\n")
+    print(f"{device}, torch {torch.__version__}, best float32 kernel at {peak / 1e9:,.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
