@@ -1,4 +1,4 @@
-"""What verify.py is made of. It watches the core through `_core/observer.py`, and replaces none of its methods."""
+"""What verify.py is made of. It watches a run through `accelerator/observer.py`."""
 
 from .checks import verify
 
