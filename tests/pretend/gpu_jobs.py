@@ -59,8 +59,13 @@ def on_gpus(name, folder, flags):
 
 
 def recipe_job(name, recipe):
-    flags = f"--recipe {recipe} {TINY} --max-steps 2 {SMALLER.get(f'{name} {recipe}', SMALLER.get(name, ''))}"
-    return lambda folder: on_gpus(name, folder, f"{flags} --checkpoint-every-steps 9")
+    flags = f"--recipe {recipe} {TINY} {SMALLER.get(f'{name} {recipe}', SMALLER.get(name, ''))}"
+    flags += " --limit-train 24 --global-batch-size 4 --epochs 1 --checkpoint-every-steps 9"
+
+    def job(folder):
+        assert not (waits := gpu_waits.in_all_steps(lambda: on_gpus(name, folder, flags))), waits
+
+    return job
 
 
 def resuming(folder, flags=COMPACT):

@@ -1,7 +1,8 @@
-"""How often the host waits for the device in one step, on pretended GPUs. benchmarks/scale.py prints it."""
+"""How often the host waits for the device in one step, on simulated GPUs. benchmarks/scale.py prints it."""
 
 import importlib
 import json
+from unittest import mock
 
 from gpu_cases import fit, prepared
 from helpers import words
@@ -9,6 +10,7 @@ from pretend_devices import waits
 from torch import nn
 
 from common.accelerator import observer
+from common.accelerator.record.metrics_log import UNTIMED_STEPS
 
 SHIPPED = "--data synthetic --limit-train 64 --limit-eval 4 --global-batch-size 8 --batch-size 2 --epochs 1"
 IMAGES = f"{SHIPPED} --image-size 8 --flip --jitter 0.1 --class-balance 0.5 --clip-grad 1"
@@ -29,6 +31,19 @@ def in_a_step(work):
     finally:
         observer.observers.pop()
     return min(later - earlier for earlier, later in zip(totals, totals[1:]))
+
+
+def in_all_steps(work):
+    """By the line that waits, in one epoch. The ranks sync after each of the first steps, and then go by the clock."""
+    counts = []
+    observer.observers.append(lambda event, **_: event == "update" and counts.append(waits.copy()))
+    try:
+        with mock.patch("common.accelerator.processes.rank_sync.SECONDS_APART", 1e9):
+            work()
+    finally:
+        observer.observers.pop()
+    first, *_, last = counts[UNTIMED_STEPS:]
+    return last - first
 
 
 def count(folder):
