@@ -20,7 +20,7 @@ import pytest
 import torch
 from helpers import free_port, parse, refusal, run, words
 from huggingface_hub.errors import RepositoryNotFoundError
-from made_data import class_folders, noise, save
+from made_data import class_folders, noise, save, split_seed
 from PIL import Image
 
 from common.data import cache, hub, load_images
@@ -70,8 +70,8 @@ def test_a_class_may_be_called_train(tmp_path):
     assert load(class_folders(tmp_path, ["bus", "train"])).spec["classes"] == ["bus", "train"]
 
 
-def test_the_hold_out_is_random_splits_and_limits_keep_every_class(tmp_path):
-    data = load(class_folders(tmp_path / "all", each=10), "--seed 5")
+def test_a_random_hold_out_is_random_splits_and_limits_keep_every_class(tmp_path):
+    data = load(class_folders(tmp_path / "all", each=10), "--seed 5 --group-by none")
     expected = torch.utils.data.random_split(range(20), [16, 4], torch.Generator().manual_seed(42))
     assert [data.train.rows.tolist(), data.evaluation[0].rows.tolist()] == [part.indices for part in expected]
     assert data.held_out_names() == [
@@ -149,7 +149,8 @@ def png(array):
 
 
 def write_parquet(path, labels, **label_features):
-    columns = {"img": [png(noise(row, 32, 32)) for row in range(len(labels))]} | dict.fromkeys(label_features, labels)
+    columns = {"img": [png(noise(split_seed(path) + row, 32, 32)) for row in range(len(labels))]}
+    columns |= dict.fromkeys(label_features, labels)
     path.parent.mkdir(parents=True, exist_ok=True)
     datasets.Dataset.from_dict(columns, datasets.Features(img=datasets.Image(), **label_features)).to_parquet(path)
 
@@ -189,12 +190,12 @@ def test_minus_one_is_a_class_among_plain_numbers(tmp_path):
 def write_torchvision_downloads(root):
     (cifar := root / "cifar-100-python").mkdir(parents=True)
     (cifar / "meta").write_bytes(pickle.dumps({"fine_label_names": ["apple", "bear"]}, protocol=2))
-    planes = np.stack([noise(row, 32, 32).transpose(2, 0, 1).ravel() for row in range(3)])
     (raw := root / "FashionMNIST/raw").mkdir(parents=True)
-    for split, prefix in ("train", "train"), ("test", "t10k"):
+    for split, prefix, seed in ("train", "train", 0), ("test", "t10k", 9):
+        planes = np.stack([noise(seed + row, 32, 32).transpose(2, 0, 1).ravel() for row in range(3)])
         (cifar / split).write_bytes(pickle.dumps({"data": planes, "fine_labels": [1, 0, 1]}, protocol=2))
         (raw / f"{prefix}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4I", 0x803, 3, 28, 28) + noise(0, 28, 28).T.tobytes()
+            struct.pack(">4I", 0x803, 3, 28, 28) + noise(seed, 28, 28).T.tobytes()
         )
         (raw / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I3B", 0x801, 3, 9, 0, 3)))
     return root
@@ -208,7 +209,7 @@ def test_torchvision_downloads(tmp_path):
     for source in (root, root / "FashionMNIST/raw"):
         data = load(source, "--image-size 28", channels=1)
         images, labels = everything(data.evaluation[0])
-        assert (images[..., 0].numpy() == noise(0, 28, 28).T).all() and data.spec["classes"][labels[0]] == "Ankle boot"
+        assert (images[..., 0].numpy() == noise(9, 28, 28).T).all() and data.spec["classes"][labels[0]] == "Ankle boot"
     os.truncate(root / "FashionMNIST/raw/t10k-images-idx3-ubyte", 100)
     assert "t10k-images-idx3-ubyte" in refusal(load, root, "", 1)
 

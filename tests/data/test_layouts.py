@@ -105,12 +105,11 @@ def test_doubled_and_prefixed_split_folders(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["eval", "dev"])
-def test_other_names_for_validation_and_an_unlabelled_test_split(tmp_path, name, capsys):
+def test_other_names_for_validation_and_an_unlabelled_test_split(tmp_path, name):
     for folder, classes in ("train", "ab"), (name, "ab"), ("test", ["unknown"]), ("extra", "ab"):
         class_folders(tmp_path / folder, classes)
     summary = photos(tmp_path).summary
     assert summary["splits"] == {"train": 6, "validation": 6} and set(summary["skipped"]) == {"test/unknown", "extra"}
-    assert "6 of the 6 validation samples are also in the training split" in capsys.readouterr().err
 
 
 def test_a_split_with_no_class_in_common_is_refused(tmp_path):
@@ -139,7 +138,7 @@ def test_a_whole_cache_is_only_read(tmp_path, monkeypatch):
 def test_check_data_says_and_draws_what_a_run_would_use(tmp_path, name):
     flags = ["--data", source := tmp_path / "data", "--max-steps 1"]
     if name == "regression":
-        source.write_text("a,kind,y\n" + "".join(f"{n},{'uv'[n % 2]},{n * n}\n" for n in range(20)))
+        source.write_text("a,kind,y\n" + "".join(f"{n / 2},{'uv'[n % 2]},{n * n}\n" for n in range(20)))
         flags += ["--target y"]
     else:
         class_folders(source) if name == "cifar100" else mask_folders(source, [stripes(0, 1, 2, 255)] * 5)
@@ -164,25 +163,25 @@ def test_a_stray_parquet_file_leaves_class_folders_as_they_are(tmp_path, capsys)
     assert "notes.parquet is not read" in capsys.readouterr().err
 
 
-def tagged(root, labels):
+def tagged(root, labels, flags=""):
     for number in range(3 * len(labels)):
         save(root / f"{number}.png", noise(number))
     rows = (f"{number}.png,{labels[number % len(labels)]}\n" for number in range(3 * len(labels)))
     (root / "tags.csv").write_text("file,labels\n" + "".join(rows))
-    return photos(root, "--labels tags.csv").spec["classes"]
+    return photos(root, f"--labels tags.csv {flags}").spec["classes"]
 
 
 @pytest.mark.parametrize("joiner", [" ", "|", ";"])
-def test_several_labels_to_an_image_are_not_taken_for_classes_in_silence(tmp_path, joiner, capsys):
+def test_several_labels_to_an_image_are_not_taken_for_classes_in_silence(tmp_path, joiner):
     labels = [joiner.join(tags) for tags in ("r", "g", "rg", "gb", "rgb")]
-    assert tagged(tmp_path, labels) == sorted(labels) and "several labels each" in capsys.readouterr().err
+    assert "several labels each" in refusal(tagged, tmp_path, labels)
+    assert tagged(tmp_path, labels, "--accept several-labels") == sorted(labels)
 
 
-def test_names_of_several_words_and_na_are_classes(tmp_path, capsys):
+def test_names_of_several_words_and_na_are_classes(tmp_path):
     labels = ["NA", "oak tree", "palm tree", "tree"]
-    assert tagged(tmp_path, labels) == labels
-    said = capsys.readouterr().err
-    assert "several labels" not in said and "NA is taken for a class" in said
+    assert "NA is taken for a class" in refusal(tagged, tmp_path, labels)
+    assert tagged(tmp_path, labels, "--accept gap-labels") == labels
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_every_lossless_way_to_save_ids_gives_those_ids(tmp_path, name):
     [
         (stripes(0, 255), "", [0, 255], [0, 1]),
         (stripes(0, 255) > 0, "", [0, 1], [0, 1]),
-        (stripes(0, 1, 255), "", [0, 1], [0, 1, -1]),
+        (stripes(0, 1, 255), "--ignore-index 255", [0, 1], [0, 1, -1]),
         (stripes(0, 7), "--image-size 7x5", [0, 7], [0, 1]),
         (stripes(0, 7), "--image-size 37", [0, 7], [0, 1]),
         (stripes(0, 1, 2), "--ignore-index 0", [1, 2], [-1, 0, 1]),

@@ -83,10 +83,10 @@ def test_a_fourth_band_is_not_dropped(tmp_path):
     assert "flat colour" in refusal(photos, write(tmp_path / "alpha", four_bands("RGBA")))
 
 
-def test_a_large_cut_is_reported_and_stretching_keeps_the_edge(tmp_path, capsys):
+def test_images_are_stretched_where_a_crop_would_cut_much(tmp_path):
     write(tmp_path, lambda pixels: np.hstack([np.full_like(pixels, 255), pixels, pixels]))
-    assert photos(tmp_path).train.arrays["inputs"][:, :, 2].min() < 255 and "67%" in capsys.readouterr().err
-    assert photos(tmp_path, "--resize stretch").train.arrays["inputs"][:, :, 2].min() == 255
+    assert photos(tmp_path, "--resize crop").train.arrays["inputs"][:, :, 2].min() < 255
+    assert photos(tmp_path).train.arrays["inputs"][:, :, 2].min() == 255
 
 
 @pytest.mark.parametrize("strays", [[254], [1], list(range(3, 250, 2))])

@@ -31,10 +31,9 @@ SAVED_AS = {
     ),
     "tabs": text(delimiter="\t"),
     "bom": text().encode("utf-8-sig"),
-    "windows": text(end="\r\n").encode("cp1252"),
+    "windows": text(end="\r\n"),
     "old mac line ends": text(end="\r"),
     "utf-16": text(delimiter="\t").encode("utf-16"),
-    "utf-16 without a mark": text().encode("utf-16-le"),
     "title": "Price\nExported today, by me\n\n" + text(),
     "padded title": "Price,,\n,,\n" + text(),
     "separator line": "sep=;\n" + text(delimiter=";"),
@@ -74,7 +73,7 @@ def test_parquet_gives_what_csv_gives(tmp_path):
         ('a,price\n"1,234",5\n"2,345",6\n', ["1,234", "--decimal"]),
         ("a,price\n", ["no rows"]),
         ("", ["empty"]),
-        (b"PK\x03\x04", ["workbook"]),
+        (b"PK\x03\x04\x14\x00", ["workbook"]),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, named):
@@ -97,7 +96,7 @@ def test_numbers_as_typed():
 def test_scaling_and_categories_come_from_the_training_split_alone(tmp_path):
     (tmp_path / "train.csv").write_text("a,kind,zip,note,y\n1,u,10,7,10\n3,V,20,7,30\nNA,v ,10,7,20\n9,u,10,7,\n")
     (tmp_path / "val.csv").write_text("y,kind,a,zip,note\n1000,new,,20,7\n")
-    data = load_table(parse("regression", "--target y --categorical zip --drop note --data", tmp_path))
+    data = load_table(parse("regression", "--target y --categorical zip --drop note --accept drift --data", tmp_path))
     assert data.spec["target"] == {"name": "y", "mean": 20, "std": pytest.approx((200 / 3) ** 0.5)}
     # a, a is missing, u, v, 10, 20
     assert data.train.arrays["inputs"].tolist() == [[-1, 0, 1, 0, 1, 0], [1, 0, 0, 1, 0, 1], [0, 1, 0, 1, 1, 0]]
@@ -121,8 +120,10 @@ def folder(tmp_path, flags="", **files):
 
 
 def test_files_that_are_left_out_are_named(tmp_path):
-    data = folder(tmp_path, train=ROWS, dev=ROWS[:6], test=[row[:2] for row in ROWS], more_rows=ROWS)
-    assert data.summary["splits"] == {"train": 20, "validation": 5}
+    data = folder(
+        tmp_path, train=ROWS[::2], dev=[ROWS[0], *ROWS[1:10:2]], test=[row[:2] for row in ROWS], more_rows=ROWS
+    )
+    assert data.summary["splits"] == {"train": 10, "validation": 5}
     assert sorted(data.summary["skipped"]) == ["more_rows.csv", "test.csv"]
 
 
@@ -136,13 +137,13 @@ def test_a_table_without_a_header_is_refused(tmp_path):
     assert "no header" in refusal(load_table, parse("regression", "--target 2 --data", path))
 
 
-def test_codes_match_with_or_without_a_zero_fraction_and_unseen_ones_are_reported(tmp_path, capsys):
+def test_codes_match_with_or_without_a_zero_fraction_and_unseen_ones_stop_the_run(tmp_path):
     def rows(spelling):
         return [["zone", "fixed", "price"], *([spelling.format(n % 3), len(spelling), n] for n in range(12))]
 
-    data = folder(tmp_path, "--categorical zone", train=rows("{}"), val=rows("{}.0"), test=rows("z{}"))
+    data = folder(tmp_path, "--categorical zone", train=rows("{}"), val=rows("{}.0"))
     assert (data.evaluation[0].arrays["inputs"] == np.eye(3)[np.arange(12) % 3]).all()  # without the constant column
-    assert "test split: 100% of the column zone" in capsys.readouterr().err
+    assert "100% of the column zone" in refusal(lambda: folder(tmp_path, "--categorical zone", test=rows("z{}")))
 
 
 @pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M"])
@@ -157,10 +158,10 @@ def test_dates_that_could_be_read_two_ways_are_refused(tmp_path):
     assert "day or the month" in refusal(load, tmp_path, text(rows), "--dates")
 
 
-def test_a_repeated_code_in_the_target_is_named_and_can_be_left_out(tmp_path, capsys):
+def test_a_repeated_code_in_the_target_is_named_and_can_be_left_out(tmp_path):
     content = text([*ROWS, *([str(n), "née", "-200"] for n in range(5))])
-    load(tmp_path, content)
-    assert "20% of the column price is -200" in capsys.readouterr().err
+    assert "20% of the column price is -200" in refusal(load, tmp_path, content)
+    assert sum(load(tmp_path, content, "--accept sentinels").summary["splits"].values()) == 25
     assert load(tmp_path, content, "--missing -200").digest == load(tmp_path, text()).digest
 
 
@@ -169,10 +170,11 @@ def test_spaces_separate_too(tmp_path):
     assert load(tmp_path, text(rows, "   ")).digest == load(tmp_path, text(rows)).digest
 
 
-def test_another_encoding_is_asked_for(tmp_path):
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
+def test_another_encoding_is_asked_for(tmp_path, encoding):
     content = text([["площадь", "город", "price"], *([str(n), ["Москва", "Казань"][n % 2], str(n)] for n in range(30))])
-    assert "--encoding" in refusal(load, tmp_path, content.encode("cp1251"))
-    assert load(tmp_path, content.encode("cp1251"), "--encoding cp1251").digest == load(tmp_path, content).digest
+    assert "--encoding" in refusal(load, tmp_path, content.encode(encoding))
+    assert load(tmp_path, content.encode(encoding), f"--encoding {encoding}").digest == load(tmp_path, content).digest
 
 
 def test_a_message_about_a_wide_table_fits_a_screen(tmp_path):

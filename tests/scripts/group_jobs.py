@@ -68,7 +68,8 @@ def sharded_metrics(folder):
     spec, scores = {"classes": list("abcde"), "target": {"std": 3.0}}, {}
     kinds = {"classes": ClassificationMetrics, "masks": SegmentationMetrics, "values": RegressionMetrics}
     for samples, task in itertools.product(METRIC_SAMPLES, kinds):
-        split, metrics = split_of("test", *metric_case(samples)[task]), kinds[task](spec)
+        split = split_of("test", *metric_case(samples)[task])
+        metrics = kinds[task](spec | {"classes": list("abcdefg")} if task == "classes" else spec)
         with mock.patch.object(Split, "cheap_batch", 1):  # several batches per process
             loader = accelerator.prepare(evaluation_loader(accelerator, split, None, 8))
         for outputs, targets, keys in loader:
@@ -158,7 +159,7 @@ def main(root):
         )
     # One step of SGD at rate 1 moves the weights by exactly the gradient.
     one_step = "--optimizer sgd --lr 1 --max-steps 1 --global-batch-size 3"
-    train("segmentation", here / "gradient", "--data", root / "mostly-ignored", one_step)
+    train("segmentation", here / "gradient", "--data", root / "mostly-ignored", "--ignore-index 255", one_step)
     train("cifar100", here / "statistics", BATCHNORM)
     train(
         "cifar100",

@@ -75,7 +75,7 @@ def test_segmentation_is_scored_and_predicted_at_each_images_own_size(tmp_path, 
     for split in ("train", "val"):
         mask_folders(tmp_path / split, masks)
     flags = ["--recipe fast --pretrained", resnet18] if encoder else []
-    flags += ["--epochs 2 --image-size 18x14 --data", tmp_path]
+    flags += ["--epochs 2 --image-size 18x14 --ignore-index 255 --data", tmp_path]
     scores = train("segmentation", run := tmp_path / ".run", *flags)["validation"]
     predict(run, tmp_path / "val/images", tmp_path / ".out")
     predicted = [np.array(Image.open(tmp_path / f".out/{n}.png")) for n in range(3)]

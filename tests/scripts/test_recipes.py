@@ -60,7 +60,11 @@ def test_a_backbone_that_magnifies_has_larger_maps(model):
 
 @pytest.mark.parametrize(
     ("flags", "steps", "scored_epochs"),
-    [("--min-steps 30", 36, [18, 36]), ("--min-steps 12", 12, [6, 12]), ("--min-steps 30 --epochs 2", 2, [2])],
+    [
+        ("--min-steps 30", 36, [6, 12, 18, 24, 30, 36]),
+        ("--min-steps 12", 12, [3, 6, 9, 12]),
+        ("--min-steps 30 --epochs 2", 2, [2]),
+    ],
 )
 def test_a_small_data_set_is_repeated_unless_the_epochs_are_given(tmp_path, flags, steps, scored_epochs):
     small = "--recipe transfer --pretrained none --model unet --image-size 16 --limit-train 4 --limit-eval 2"

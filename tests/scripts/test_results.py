@@ -43,7 +43,7 @@ from common.tools.tiles import class_map_in_tiles
 RUNS = {
     "cifar100": ("photos", "--model compact --image-size 16 --lr 0.01 --mean 0.4 --std 0.3 --batch-size 3"),
     "fashion_mnist": ("photos", "--image-size 8x6 --lr 0.1 --batch-size 3"),
-    "segmentation": ("masks", "--batch-size 2"),
+    "segmentation": ("masks", "--batch-size 2 --ignore-index 255"),
     "regression": ("table", "--recipe table --target y"),
 }
 every_script = pytest.mark.parametrize("name", RUNS)
@@ -112,15 +112,15 @@ def test_classes_go_by_name_and_a_wrong_label_comes_first(root, tmp_path):
     assert "no class dog" in refusal(score, root / "cifar100", tmp_path / "new", tmp_path / "out")
 
 
-def test_a_hold_out_is_found_again_and_the_runs_layout_flags_bind_only_its_own_files(root, tmp_path, capsys):
+def test_a_hold_out_is_found_again_and_the_runs_layout_flags_bind_only_its_own_files(root, tmp_path):
     for index in range(10):
         save(tmp_path / f"flat/{index}.png", noise(index))
     (tmp_path / "key.csv").write_text("id,label\n" + "".join(f"{n},{['bee', 'cat'][n % 2]}\n" for n in range(10)))
     flags = "--max-steps 1 --labels", tmp_path / "key.csv", "--data", tmp_path / "flat"
     held_out = train("fashion_mnist", folder := tmp_path / "run", *flags)["validation"]
     assert score(folder, tmp_path / "flat", tmp_path / "a", "--split validation")[0] == held_out
-    assert score(folder, tmp_path / "flat", tmp_path / "b")[0]["samples"] == 10
-    assert "trained on most" in capsys.readouterr().err
+    assert score(folder, tmp_path / "flat", tmp_path / "b")[0] == held_out
+    assert score(folder, tmp_path / "flat", tmp_path / "b", "--split train")[0]["samples"] == 8
     shutil.copytree(tmp_path / "flat", tmp_path / "other/cat")  # the table would fit these names too
     save(tmp_path / "other/cat/0.png", noise(99))
     assert {row["truth"] for row in score(folder, tmp_path / "other", tmp_path / "c")[1]} == {"cat"}
@@ -169,7 +169,7 @@ def test_class_balance_gives_plain_pytorchs_weighted_mean(tmp_path, capsys):
 def test_the_onnx_file_gives_the_runs_answers(root, name, tmp_path):
     session = export(root / name, tmp_path / "model.onnx")
     model = trained_model(root / name)
-    test = script("score").read(model, {}).evaluation[-1]
+    test = script("score").load(model, {}).evaluation[-1]
     inputs, truth, _ = test.__getitems__(range(len(test)))
     outputs, notes = torch.tensor(session.run(None, {"input": inputs.numpy()})[0]), session.get_modelmeta()
     if name == "regression":
@@ -258,7 +258,7 @@ def test_compare_gives_the_mean_over_seeds_and_passes_over_a_check_of_the_data(r
         train("regression", tmp_path / "check", "--check-data")
     capsys.readouterr()
     compare(sorted(tmp_path.iterdir()))
-    means = capsys.readouterr().out.split("their seed:")[1]
+    means = capsys.readouterr().out.split("seed or fold:")[1]
     assert f"{np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f}" in means and len(means.strip().splitlines()) == 2
 
 
