@@ -68,7 +68,22 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         model = nn.Linear(spec["features"], 1)
     else:
         model = Ensemble(spec["features"], args.hidden)
+    if "trend" in spec["target"]:
+        model = WithTrend(model, **spec["target"]["trend"])
     return LogScale(model, **spec["target"]["log"]) if "log" in spec["target"] else model
+
+
+class WithTrend(nn.Module):
+    """For a target that follows a date: the model learns only what a straight line leaves."""
+
+    def __init__(self, model: nn.Module, feature: int, slope: float) -> None:
+        super().__init__()
+        self.model = model
+        self.feature = feature
+        self.slope = slope
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.model(rows) + self.slope * rows[:, self.feature, None]
 
 
 class LogScale(nn.Module):

@@ -240,3 +240,11 @@ def test_other_classes_get_a_new_head():
         True,
         False,
     ]
+
+
+def test_a_trend_is_carried_on_to_the_latest_rows(tmp_path):
+    amounts = np.random.default_rng(1).normal(size=600)
+    table = {"a": amounts, "day": pd.date_range("2020-01-01", periods=600), "y": amounts + np.arange(600) / 30}
+    pd.DataFrame(table).to_csv(tmp_path / "sales.csv", index=False)
+    outcome = train("regression", tmp_path / "run", "--recipe table --target y --data", tmp_path / "sales.csv")
+    assert outcome["validation"]["r2"] > 0.95

@@ -202,11 +202,26 @@ def fit_spec(
         fitted.append(column)
     values = train[target["name"]][rows]
     scaled = columns.scale(target["name"], values) | target
+    learnt = (values - scaled["mean"]) / scaled["std"]
     if doubts.is_skewed(values) and not options.plain_columns:
         # Only divided, so that float32 keeps the digits of the small ones.
         logarithms = np.log(values / scaled["std"])
         scaled |= {"mean": 0.0, "log": {"mean": float(logarithms.mean()), "std": float(logarithms.std())}}
+        learnt = (logarithms - logarithms.mean()) / logarithms.std()
+    if not options.plain_columns and (found := trend(train, rows, fitted, learnt)):
+        scaled["trend"] = found
     return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
+
+
+def trend(train: Typed, rows: np.ndarray, fitted: list[Column], learnt: np.ndarray) -> dict[str, Any] | None:
+    """A line over a date that explains most of the target. A network would not carry it on to later dates."""
+    for column, feature in zip(fitted, np.cumsum([0, *columns.widths(fitted)]).tolist()):
+        if "date_format" in column:
+            days = np.nan_to_num((train[column["name"]][rows] - column["mean"]) / column["std"])
+            slope = float((days * learnt).mean())  # both are standardised, so this is their correlation too
+            if slope**2 > 0.5:
+                return {"feature": feature, "slope": slope}
+    return None
 
 
 def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iterator[tuple[str, cells.Table]]:
