@@ -12,7 +12,7 @@ from watch import ROOT, launcher, watch
 from common.tools import table
 
 CLASSES, IMAGES_PER_CLASS = 100, 600
-SHORT_RUN = "--model compact --batch-size 16 --max-steps 20 --limit-eval 32"
+SHORT_RUN = "--recipe reference --model compact --batch-size 16 --max-steps 20 --limit-eval 32"
 
 
 def grow_folder(root: Path, scale: int) -> None:

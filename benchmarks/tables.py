@@ -50,8 +50,9 @@ def preparation(rows: int, columns: int, scratch: Path) -> dict[str, Any]:
 
 
 def against_boosting(source: str, output: Path) -> dict[str, Any]:
-    """Both get the same rows and the same encoded features."""
-    flags, started = ["--recipe", "table", "--data", *shlex.split(source)], time.perf_counter()
+    """Both get the same random hold-out, and the same encoded features."""
+    flags = ["--group-by", "none", "--data", *shlex.split(source)]
+    started = time.perf_counter()
     command = [*launcher("cpu", 2), ROOT / "scripts/regression.py", *flags, "--output-dir", output]
     subprocess.run(command, check=True, capture_output=True)
     seconds, data = time.perf_counter() - started, prepare(flags)

@@ -47,7 +47,7 @@ def newest_step(run: Path) -> int:
 def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoch: int = 1) -> Stored:
     """A checkpoint's progress.json, or results.json. `script` is the one that wants to go on with it."""
     steps = record["steps"]
-    epochs = (steps - 1) // batches_per_epoch  # each batch was an update, and no checkpoint followed closing code
+    epochs = (steps - 1) // batches_per_epoch  # each batch was a step, and checkpoints came before the scoring
     position = {"updates": steps, "batches": steps, "epochs": epochs}
     position["batches_in_epoch"] = steps - epochs * batches_per_epoch
     defaults: Stored = {

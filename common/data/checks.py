@@ -83,8 +83,10 @@ def several_labels(data: Data, counts: Counts) -> Iterator[Finding]:
 def names_that_differ_in_case(data: Data, counts: Counts) -> Iterator[Finding]:
     """Single letters may well be meant, as in handwriting."""
     spellings: dict[str, str] = {}
-    for name in data.spec["classes"] if data.task == "classification" else []:
-        if (other := spellings.setdefault(name.lower(), name)) != name and len(name) > 1:
+    names = data.spec["classes"] if data.task == "classification" else []
+    for name in names:
+        other = spellings.setdefault(name.lower(), name)
+        if other != name and len(name) > 1:
             yield Finding(f"the classes {other} and {name} differ only in case. Spell them alike.", accept="label-case")
 
 

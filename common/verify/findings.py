@@ -106,8 +106,11 @@ def other_texts(one: Trace, several: Trace, tolerance: float, processes: int) ->
     for (place, line), ours in one.texts.items():
         theirs = several.texts.get((place, line), "")
         latest = one.latest_losses[place]
-        numbers = list(texts.numbers_in(ours)), list(texts.numbers_in(theirs))
-        for mine, other in zip(*numbers) if len(numbers[0]) == len(numbers[1]) else ():
+        our_numbers = list(texts.numbers_in(ours))
+        their_numbers = list(texts.numbers_in(theirs))
+        if len(our_numbers) != len(their_numbers):
+            continue
+        for mine, other in zip(our_numbers, their_numbers):
             margin = 1.01 * mine.rounding + tolerance * abs(mine.value) * bool(mine.rounding)
             is_latest_loss = latest is not None and abs(mine.value - latest) <= margin
             if (

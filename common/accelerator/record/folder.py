@@ -57,7 +57,7 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.unfinished = self.path / "unfinished.safetensors"  # of a script that did not call `end_training`
         self.checkpoints = self.path / "checkpoints"
-        # From the step of max_updates, before its closing code. Only a longer run may go on from it, after the end.
+        # From the step of max_updates, before the epoch has ended. Only a longer run may go on from it, after the end.
         self.held_back = self.checkpoints / ".held-back"
         self.lock_file: IO[str] | None = None
         self.sealing: futures.Future[None] | None = None  # of the checkpoint in flight

@@ -24,12 +24,12 @@ OUTPUT_TOLERANCE = 2e-3  # of its size: another device rounds otherwise
 def stored_runs(script: Path, runs: Path = Path("runs"), named: Path | None = None) -> Iterator[tuple[Path, Row]]:
     """The newest record of the named folder, or of each default one, the newest first. Nothing is locked or checked."""
     defaults = (each for each in runs.glob(f"{glob.escape(script.stem)}-*") if re.search(r"-[0-9a-f]{8}$", each.name))
-    for path in [named] if named else sorted(defaults, key=lambda each: -each.stat().st_mtime):
+    paths = [named] if named else sorted(defaults, key=lambda each: -each.stat().st_mtime)
+    for path in paths:
         folder = RunFolder(path)
         names = [f"checkpoints/{each.name}/progress.json" for each in checkpoint.newest_first(folder.checkpoints)]
-        records = [
-            each for each in map(folder.read_json, ["results.json", *names]) if {"steps", "options"} <= each.keys()
-        ]
+        contents = map(folder.read_json, ["results.json", *names])
+        records = [each for each in contents if {"steps", "options"} <= each.keys()]
         if records:
             yield path, formats.upgraded_record(max(records, key=lambda each: each["steps"]), path, script)
 

@@ -11,7 +11,7 @@ class Position:
 
     updates: int = 0
     batches: int = 0
-    epochs: int = 0  # that are over, their closing code included
+    epochs: int = 0  # that are over, with the code after their batches
     batches_in_epoch: int = 0
     readings: int = 0  # evaluation loops since the last update
     groups_at_opening: list[int] = field(default_factory=list)  # how many each optimizer had as the epoch opened

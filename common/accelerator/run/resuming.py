@@ -21,7 +21,7 @@ from .prepared import Prepared
 
 
 class MidEpochResume:
-    """Made once the checkpoint is restored, before the epoch's opening code runs again."""
+    """Made once the checkpoint is restored, before the code above the loop over batches runs again."""
 
     def __init__(self, prepared: Prepared, state: TrainingState, restore_checkpoint: Callable[[], None]) -> None:
         self.prepared = prepared
@@ -31,12 +31,12 @@ class MidEpochResume:
         self.digest = state.digest()
         self.restorations = 0
         for optimizer, groups in zip(state.optimizers, prepared.position.groups_at_opening):
-            if len(optimizer.param_groups) > groups:  # the opening code may add them again
+            if len(optimizer.param_groups) > groups:  # the code before the loop may add them again
                 del optimizer.param_groups[groups:]
                 optimizer.state.clear()
 
     def restore(self) -> None:
-        """Before each loop that may be the training loop: whatever came before it was opening code."""
+        """Before each loop that may be the training loop: whatever came before it has run for the second time."""
         if any(exchange(self.digest != self.state.digest())):
             self.restore_checkpoint()
         self.prepared.position.readings = self.readings

@@ -156,7 +156,7 @@ class Run(Loop):
             self.epoch.leave()
             self.sync_ranks(flush_losses=True)
             if self.length.is_last_step(position) and position.batches_in_epoch < self.length.batches_per_epoch:
-                return  # a longer run does not have this closing code here, so it cannot go on from this state
+                return  # a longer run would not end its epoch here, so it cannot go on from this state
             position.epochs += 1
             position.batches_in_epoch = 0
             self.saves.note_epoch(position)
@@ -175,7 +175,7 @@ class Run(Loop):
         elif not ends_epoch:
             return
 
-        if ends_epoch:  # the checkpoint comes after the closing code, which needs variables that the body has set
+        if ends_epoch:  # the checkpoint follows the code after the loop, which needs variables that the body has set
             self.sync_ranks(flush_losses=True)
         elif self.length.is_last_step(position):
             self.sync_ranks()
