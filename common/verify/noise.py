@@ -1,8 +1,8 @@
 """Sets aside what follows the micro-batches by its nature, so that a split batch can be compared with a whole one."""
 
-import inspect
 import random
 import re
+import traceback
 from typing import Any
 
 import numpy as np
@@ -71,4 +71,4 @@ def one_row(argument: Any, result: Tensor, row: int) -> Any:
 
 def is_loading() -> bool:
     """Samplers and data sets are seeded by the run."""
-    return any(each.filename.endswith("batches/loader.py") for each in inspect.stack(0))
+    return any(frame.f_code.co_filename.endswith("batches/loader.py") for frame, _ in traceback.walk_stack(None))

@@ -8,6 +8,7 @@ import io
 import os
 import signal
 import sys
+import traceback
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -128,9 +129,9 @@ class Tracer:
         about = {"global batch": run.loader.total_batch_size, "resumed from": run.position.updates, "steps": None}
         about |= {"processes": run.prepared.processes, "bitwise": run.prepared.settings.bitwise}
         self.trace.runs.append(about | {"mixed precision": run.record.accelerator.native_amp})
-        stack = inspect.stack(0)
-        outermost = max(number for number, each in enumerate(stack) if each.filename == self.script)
-        self.frames = [each.frame for each in stack[: outermost + 1] if self.is_own_file(each.filename)]
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        outermost = max(number for number, each in enumerate(stack) if each.f_code.co_filename == self.script)
+        self.frames = [each for each in stack[: outermost + 1] if self.is_own_file(each.f_code.co_filename)]
         if any(isinstance(layer, _BatchNorm) for layer in run.state.layers()):
             self.trace.signs.add("batchnorm")
         if self.orders.lockstep:
