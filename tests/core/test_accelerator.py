@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from habits import Noisy, fit, mlp, table
-from helpers import ROOT, refusal, results, run
+from helpers import ROOT, refusal, results, run, run_in_groups
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -123,6 +123,11 @@ def test_the_template_is_short_and_loads_only_the_core():
     code = "import sys, template; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT / "scripts").split()
     assert {name.split(".")[1] for name in loaded if name.startswith("common.")} == {"accelerator"}
+
+
+def test_a_run_on_several_processes_imports_no_readers_library(tmp_path):
+    run_in_groups("core/light_start", tmp_path, [2])
+    assert (tmp_path / "imported.txt").read_text() == ""
 
 
 def imports(path):

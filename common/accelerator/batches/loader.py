@@ -6,6 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -83,7 +84,9 @@ class Shard:
             generator=self.generator,
             **{name: getattr(source, name) for name in KEPT_SETTINGS},
         )
-        self.loader = prepare(inner)
+        # Accelerate would import `datasets` and pandas, for over a second, only to ask whether `fetcher` is theirs.
+        with mock.patch("accelerate.data_loader.is_datasets_available", lambda: False, create=True):
+            self.loader = prepare(inner)
 
     def __iter__(self) -> Iterator[Request]:
         return self.upcoming
