@@ -3,6 +3,8 @@
 It uses only what any script can: the accelerator's public arguments and methods.
 """
 
+import atexit
+import gc
 import json
 import math
 from argparse import Namespace
@@ -34,6 +36,7 @@ def accelerator_arguments(
     """`best` is the score that picks the best weights unless --best-by names another, as in "max:accuracy"."""
     group = InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))
     join_processes(group)
+    atexit.register(gc.freeze)  # or Python's last collection walks all of torch's objects, for about a second
     if torch.cuda.is_available():
         tune_gpus(args.bitwise)
     vars(args).update(on_main(lambda: _stored_options(args)))
