@@ -171,6 +171,12 @@ def tagged(root, labels, flags=""):
     return photos(root, f"--labels tags.csv {flags}").spec["classes"]
 
 
+def test_a_table_of_file_names_alone_is_refused(tmp_path):
+    save(tmp_path / "0.png", noise(0))
+    (tmp_path / "names.csv").write_text("file\n0.png\n")
+    assert "no column of labels" in refusal(photos, tmp_path, "--labels names.csv")
+
+
 @pytest.mark.parametrize("joiner", [" ", "|", ";"])
 def test_several_labels_to_an_image_are_not_taken_for_classes_in_silence(tmp_path, joiner):
     labels = [joiner.join(tags) for tags in ("r", "g", "rg", "gb", "rgb")]

@@ -216,6 +216,8 @@ def label_rows(
     if not hits[file_column := max(hits, key=hits.__getitem__)]:
         raise UserError(f"no column of {table} names images that are there. Its columns are: {a_few(list(hits))}.")
     others = [name for name in columns if name not in (file_column, "split", cells.key(options.group_by or ""))]
+    if not others:
+        raise UserError(f"{table} names the images, but has no column of labels.")
     usual = others if len(others) == 1 else [name for name in LABEL_COLUMNS if name in others]
     if not (label_column or usual):
         raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
