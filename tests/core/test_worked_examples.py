@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import logged, results, run_in_groups
 from safetensors.torch import load_file
-from worked_examples import BATCH_SIZE, SAMPLES, parts
+from worked_examples import SAMPLES, parts
 
 every_size = pytest.mark.parametrize("size", [1, 2, 3])
 
@@ -16,13 +16,15 @@ def root(tmp_path_factory):
     return root
 
 
-def plain(samples_per_step, steps):
+def plain(accumulation, steps):
     model, optimizer, loader = parts()
-    epoch = list(zip(*(each.split(samples_per_step) for each in loader.dataset.tensors)))
+    batches = list(loader)
+    epoch = [batches[start : start + accumulation] for start in range(0, len(batches), accumulation)]
     losses = []
-    for inputs, labels in (epoch * steps)[:steps]:
-        losses.append(F.cross_entropy(model(inputs), labels, reduction="none"))
-        losses[-1].mean().backward()
+    for step in (epoch * steps)[:steps]:
+        for inputs, labels in step:
+            losses.append(F.cross_entropy(model(inputs), labels, reduction="none"))
+            (losses[-1].mean() / accumulation).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict(), torch.cat(losses).detach()
@@ -30,7 +32,7 @@ def plain(samples_per_step, steps):
 
 @every_size
 def test_the_exact_mean_is_exact(root, size):
-    _, losses = plain(BATCH_SIZE, 21)
+    _, losses = plain(1, 21)
     means = [row["mean_loss"] for row in logged(root / f"mean-{size}") if "mean_loss" in row]
     assert means == pytest.approx(losses.view(3, SAMPLES).mean(1).tolist(), rel=1e-5)
     assert results(root / f"mean-{size}")["world_size"] == size
@@ -38,6 +40,6 @@ def test_the_exact_mean_is_exact(root, size):
 
 @every_size
 def test_a_loop_over_steps_closes_its_accumulation_at_each_epochs_end(root, size):
-    weights, _ = plain(3 * BATCH_SIZE, 10)
+    weights, _ = plain(3, 10)
     torch.testing.assert_close(load_file(root / f"steps-{size}/model.safetensors"), weights)
     assert [results(root / f"steps-{size}")[name] for name in ("world_size", "steps")] == [size, 10]

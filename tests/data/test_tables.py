@@ -121,9 +121,9 @@ def folder(tmp_path, flags="", **files):
 
 def test_files_that_are_left_out_are_named(tmp_path):
     data = folder(
-        tmp_path, train=ROWS[::2], dev=[ROWS[0], *ROWS[1:10:2]], test=[row[:2] for row in ROWS], more_rows=ROWS
+        tmp_path, train=ROWS[::3], dev=[ROWS[0], *ROWS[1:14:3]], test=[row[:2] for row in ROWS], more_rows=ROWS
     )
-    assert data.summary["splits"] == {"train": 10, "validation": 5}
+    assert data.summary["splits"] == {"train": 6, "validation": 5}
     assert sorted(data.summary["skipped"]) == ["more_rows.csv", "test.csv"]
 
 
