@@ -7,7 +7,7 @@ from typing import NamedTuple
 from common import accelerator
 
 NUMBER = re.compile(r"(?<![\w./])-?\d+(\.\d*)?(e[+-]?\d+)?")
-CLOCK_OR_PATH = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?|\d{4}-\d\d-\d\d|(?<![\w)\]])/\S+")
+CLOCK_OR_PATH = re.compile(r"<time> ?[a-z/]*|\d+:\d\d(:\d\d)?([.,]\d+)?|\d{4}-\d\d-\d\d|(?<![\w)\]])/\S+")
 TIME_UNIT = re.compile(r"\s*(m?s|secs?|seconds|min|minutes|h|[KMG]i?B|\w*/s(ec)?)\b")
 
 
@@ -18,7 +18,7 @@ class Number(NamedTuple):
 
 def numbers_in(text: str) -> Iterator[Number]:
     """Without timings."""
-    text = CLOCK_OR_PATH.sub(" ", text)
+    text = CLOCK_OR_PATH.sub(" 0 s ", text)  # so that a timing's label does not pass on to the next number
     done = 0
     for match in NUMBER.finditer(text):
         label = re.findall(r"\w+", text[done : match.start()])[-3:]
