@@ -31,7 +31,7 @@ from helpers import (
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 TABLE = "a,y\n" + "".join(f"{n % 17},{3 * (n % 17) + n % 3}\n" for n in range(500))
-FLAGS = "--data table.csv --target y --global-batch-size 8 --output-dir run"
+FLAGS = "--recipe reference --data table.csv --target y --global-batch-size 8 --output-dir run"
 
 
 def ip(command):
