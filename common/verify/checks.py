@@ -65,14 +65,14 @@ def incomplete(trial: Launch) -> str:
 def check_sizes(trials: Trials) -> tuple[list[Finding], list[Launch]]:
     """Also returns the trials that have ended well, from the fewest processes to the most."""
     one, *others = trials.in_lockstep()
-    if one.failure and not (any(each.failure for each in others) and one.failure.startswith("hung")):
+    if one.failure:
         raise UserError(f"on one process, {trials.script.file} {one.failure}")
     found: list[Finding] = []
     for several in others:
         if several.failure:
             causes = [] if "ERROR:" in several.failure else [findings.SMALL_MICRO_BATCH]
             found.append(Finding(f"on {several.processes} processes, it {several.failure}", causes))
-        elif not one.failure:
+        else:
             found += findings.between_sizes(one.trace, several.traces)
     # The second trial mostly repeats the first.
     by_cause = {tuple(finding.causes): finding for finding in reversed(found)}

@@ -8,6 +8,7 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
 import signal
 import socket
@@ -22,6 +23,7 @@ from . import files
 from .tracing import Orders, Trace, Tracer
 
 FORK = multiprocessing.get_context("fork")
+WAITING = re.compile(rb'lockstep.py", line \d+ in wait_for')
 MOST_OUTPUT = 5000  # characters of a failed process's
 
 
@@ -124,13 +126,17 @@ class Launch:
         text = self.log(rank).read_bytes()[start:].decode(errors="replace")[-MOST_OUTPUT:]
         return "\n".join(f"       | {line}" for line in text.splitlines())
 
-    def note_hang(self) -> None:
+    def end_if_hung(self) -> None:
+        """Unless it only waits for another trial's step."""
         alive = {rank: self.log(rank).stat().st_size for rank, each in enumerate(self.members) if each.is_alive()}
         for rank in alive:
             os.kill(self.members[rank].pid, signal.SIGUSR2)
         time.sleep(1)
+        if any(WAITING.search(self.log(rank).read_bytes(), start) for rank, start in alive.items()):
+            return
         stacks = "".join(f"\n       Rank {rank}:\n{self.output(rank, start)}" for rank, start in alive.items())
         self.failure = f"hung: it made no step and no output in {self.script.patience:g} s (see --patience).{stacks}"
+        self.kill()
 
     def kill(self) -> None:
         for member in self.members:
@@ -154,8 +160,8 @@ def run_together(*trials: Launch) -> None:
                 latest_change = time.monotonic()
             elif time.monotonic() - latest_change > trials[0].script.patience:
                 for trial in running:
-                    trial.note_hang()
-                break
+                    trial.end_if_hung()
+                latest_change = time.monotonic()
             time.sleep(0.02)
     finally:
         for trial in trials:
