@@ -24,7 +24,7 @@ EXPORTS = {
     "record.stored": ["check_model", "read_card", "read_weights", "stored_runs"],
     "saving.files": ["as_json", "checksum", "lock", "write_whole", "writing"],
     "saving.precision": ["as_saved", "full_float32"],
-    "saving.state": ["fingerprint"],
+    "saving.state": ["fingerprint", "weights_fingerprint"],
 }
 
 

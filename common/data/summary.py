@@ -56,7 +56,7 @@ def describe(data: Data, by_split: Counts, origins: dict[str, str], skipped: lis
 def origin_of(split: Split, data: Data, origins: dict[str, str]) -> str:
     if split is not data.train and split.arrays is data.train.arrays:
         return split.origin + origins.get("hold-out", "")
-    return ", ".join(filter(None, [origins.get(split.name, data.source), split.origin.removeprefix(", ")]))
+    return ", ".join(filter(None, [origins.get(split.name, data.source), split.origin]))
 
 
 def as_lines(summary: dict[str, Any], task: str | None) -> str:

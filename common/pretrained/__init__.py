@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common.accelerator import on_main
+from common.accelerator import on_main, weights_fingerprint
 from common.data.hub import reason, within_patience
 from common.errors import UserError
 from common.pretrained import runs
@@ -46,7 +46,7 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
         if not args.pretrained:
             return None
     weights, normalisation, named = on_main(lambda: _read(args.pretrained))
-    args.pretrained_checksum = runs.checksum(weights)
+    args.pretrained_checksum = weights_fingerprint(weights)
     depth = len({name.split(".")[1] for name in weights if name.startswith("layer3.")})
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
     # A name counts for more than the weights' shapes, which many of timm's models share with a ResNet.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.accelerator import fingerprint, on_main, read_card, read_weights
+from common.accelerator import on_main, read_card, read_weights, weights_fingerprint
 from common.data import trained_on
 from common.errors import UserError
 
@@ -60,10 +60,5 @@ def start_from(args: Namespace, is_gone: bool) -> Run | None:
         return None
     run = Run(on_main(lambda: {name: each.clone() for name, each in read_weights(folder, best=False)[0].items()}))
     run.classes = card["spec"].get("classes")
-    args.pretrained_checksum = checksum(run)
+    args.pretrained_checksum = weights_fingerprint(run)  # other weights under the same name make another run
     return run
-
-
-def checksum(weights: dict[str, Tensor]) -> int:
-    """It is one of the run's options, so other weights under the same name make another run."""
-    return sum(map(fingerprint, weights.values()))

@@ -18,7 +18,7 @@ from .. import formats
 from ..errors import UserError, refuse_if_any, warn
 from ..saving import checkpoint
 from ..saving.files import as_json, cannot_write, checksum, lock, sync, write_whole, writing
-from ..saving.state import fingerprint
+from ..saving.state import weights_fingerprint
 from . import code, secrets
 from .metrics_log import Row
 
@@ -247,7 +247,7 @@ class RunFolder:
         metadata = {
             "step": str(step),
             "merit": repr(merit),
-            "fingerprint": str(sum(map(fingerprint, weights.values()))),
+            "fingerprint": str(weights_fingerprint(weights)),
         }
         with writing(self.best) as file:
             checkpoint.save_weights(weights, file, metadata)

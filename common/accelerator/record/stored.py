@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import formats
 from ..errors import UserError, a_few, warn
 from ..saving import checkpoint
-from ..saving.state import fingerprint
+from ..saving.state import weights_fingerprint
 from . import code, provenance
 from .folder import RunFolder
 from .metrics_log import Row
@@ -66,7 +66,7 @@ def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from None
     if best:
         noted = folder.best_metadata()
-        found = str(sum(map(fingerprint, weights.values())))
+        found = str(weights_fingerprint(weights))
         is_whole = "step" in noted and noted.get("fingerprint", found) == found
     else:
         is_whole = bool(noted) and folder.has_own_weights(noted["crc32"])

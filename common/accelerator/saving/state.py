@@ -236,6 +236,10 @@ def fingerprint(tensor: Tensor) -> int:
     return int(tensor.detach().view(bits).sum(dtype=bits))
 
 
+def weights_fingerprint(weights: dict[str, Tensor]) -> int:
+    return sum(map(fingerprint, weights.values()))
+
+
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
