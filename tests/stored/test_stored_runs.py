@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
-from make_runs import RUNS
+from make_runs import EARLY_RUNS, LATER_RUNS, RUNS
 from safetensors.torch import load_file
 
-RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6"
+RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6", "70eaa4a"
 QUICK = {("68a976f", "table"), ("7c92e79", "grey"), ("0f344a8", "masks"), ("1cfced6", "three_lines")}
+QUICK |= {("70eaa4a", "trend"), ("70eaa4a", "with_variables")}
 ROUNDING = {"photos": 1e-2, "masks": 1e-2}  # Adam and Muon amplify the older releases' other order of sums
 
 
@@ -37,10 +38,11 @@ def stored_run(release, name, tmp_path, monkeypatch):
     return folder, shutil.copytree(folder, tmp_path / "finished")
 
 
-def interrupt(folder, step):
-    rewind(folder, Path("rewound"), step)
+def replace(folder, unfinished):
+    """Returns the step that it has saved."""
     shutil.rmtree(folder)
-    Path("rewound").rename(folder)
+    unfinished.rename(folder)
+    return checkpoint_steps(folder)[-1]
 
 
 def distance(first, second):
@@ -52,7 +54,7 @@ def contents(path):
     return path.read_bytes() if path.is_file() else {file.name: file.read_bytes() for file in path.iterdir()}
 
 
-@pytest.mark.parametrize(("release", "name"), cases(RELEASES, RUNS))
+@pytest.mark.parametrize(("release", "name"), cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[4:], LATER_RUNS))
 def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, monkeypatch, capsys):
     folder, finished = stored_run(release, name, tmp_path, monkeypatch)
     file, flags, source = RUNS[name]
@@ -67,9 +69,11 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
     assert results(folder) == results(finished) and "already finished" in capsys.readouterr().out
 
     rounding = ROUNDING.get(name, 1e-6)
-    for step in checkpoint_steps(folder)[:2]:  # the second checkpoint is in today's format
-        interrupt(folder, step)
-        predict(folder, Path(source), Path(f"unfinished-{step}"))
+    for is_converted in False, True:  # then from a checkpoint in today's format
+        unfinished = rewind(folder, Path("rewound"), checkpoint_steps(folder)[-2]) if is_converted else "unfinished"
+        step = replace(folder, Path(unfinished))
+        if is_converted or release != RELEASES[0]:  # which wrote model.json only at its end
+            predict(folder, Path(source), Path(f"unfinished-{is_converted}"))
         repeat_the_command()
         assert results(folder)["resumed_from_step"] == step and weight_gap(folder, finished) <= rounding
         # An untrained model may lie within the rounding too.
@@ -82,14 +86,17 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
     predict(folder, Path(source), Path("resumed"))
 
 
-@pytest.mark.parametrize(("release", "name"), cases(RELEASES[2:], ["three_lines", "template"]))
+PORTS = cases(RELEASES[2:], ["three_lines", "template"]) + cases(RELEASES[4:], ["with_variables"])
+
+
+@pytest.mark.parametrize(("release", "name"), PORTS)
 def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
     folder, finished = stored_run(release, name, tmp_path, monkeypatch)
     commands = {"template": [ROOT / "scripts/template.py", "--epochs", "2"]}
-    command = [sys.executable, *commands.get(name, [ROOT / "tests/stored/three_lines.py"])]
+    command = [sys.executable, *commands.get(name, [ROOT / f"tests/stored/{name}.py"])]
     if name == "template":
         assert "already finished" in run(command, tmp_path / "log")
-    interrupt(folder, step := checkpoint_steps(folder)[-2])
+    step = replace(folder, Path("unfinished"))
     run(command, tmp_path / "log")
     assert results(folder)["resumed_from_step"] == step and list(Path("runs").iterdir()) == [folder]
     for file in "model.safetensors", "metrics.jsonl":
