@@ -55,7 +55,7 @@ from common.metrics import IGNORE, ClassificationMetrics, Metrics, RegressionMet
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
 
-def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
+def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> Iterator[Row]:
     images, truths, _ = batch
     logits = model.network(preprocess(images, model.args))
     per_sample = metrics.measure(logits, truths, images)
@@ -67,7 +67,7 @@ def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tup
         yield (truth == guess, -loss), cells | {"loss": f"{abs(loss):.6f}"}
 
 
-def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
+def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> Iterator[Row]:
     images, truths, keys = batch
     logits = model.network(preprocess(images, model.args))
     losses = F.cross_entropy(logits, truths.long(), ignore_index=IGNORE, reduction="none")
@@ -83,7 +83,7 @@ def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tupl
             yield 2, dict.fromkeys(scores, "")
 
 
-def numbers(model: Any, metrics: Any, split: Split, batch: Any, gather: Any = tuple) -> Iterator[Row]:
+def numbers(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> Iterator[Row]:
     features, truths, _ = batch
     guesses, truths = gather((model.network(features).squeeze(1), truths))
     metrics.add(guesses, truths)

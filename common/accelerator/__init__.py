@@ -11,7 +11,7 @@ from .processes import machine  # noqa: F401  (notes the launcher's process id, 
 EXPORTS = {
     "accelerator": ["Accelerator"],
     "batches.data_sketch": ["repeats_itself"],
-    "display.console": ["Progress", "cell", "say", "scalars", "table"],
+    "display.console": ["Progress", "cell", "say", "table"],
     "display.report": ["as_png", "draw_report"],
     "display.summary": ["score_lines"],
     "errors": ["MOST_LISTED", "UserError", "a_few", "first_to_say", "refuse_if_any", "warn"],

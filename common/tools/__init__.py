@@ -8,17 +8,13 @@ from common.accelerator import (
     as_saved,
     available_cores,
     bfloat16_hint,
-    check_model,
     full_float32,
     local_processes,
     on_main,
     read_card,
     read_weights,
-    scalars,
     score_lines,
     table,
-    write_whole,
-    writing,
 )
 from common.data.outputs import refuse_foreign, write_csv
 from common.data.outputs import write as write_output
@@ -26,9 +22,9 @@ from common.metrics import Metrics
 from common.tools.tiles import class_map_in_tiles
 from common.tools.trained import TrainedModel
 
-__all__ = ["TrainedModel", "read_card", "check_model", "read_weights", "class_map_in_tiles"]
-__all__ += ["as_saved", "full_float32", "draw_scores", "draw_overlay", "score_lines", "uncertainty", "scalars", "table"]
-__all__ += ["refuse_foreign", "write_output", "write_csv", "as_json", "write_whole", "writing", "on_main"]
+__all__ = ["TrainedModel", "read_card", "read_weights", "class_map_in_tiles"]
+__all__ += ["as_saved", "full_float32", "draw_scores", "draw_overlay", "score_lines", "table"]
+__all__ += ["refuse_foreign", "write_output", "write_csv", "as_json", "on_main"]
 __all__ += ["local_processes", "available_cores", "bfloat16_hint"]
 
 
@@ -45,9 +41,3 @@ def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:
     zoom = max(1, 900 / max(labels.shape)) / 100
     size = width * zoom + 2, max(6, height * zoom)
     return accelerator.as_png(lambda figure: overlay_with_legend(figure, image, labels, names), *size)
-
-
-def uncertainty(metrics: Metrics, split: str) -> str:
-    """A sentence, if the split has few samples."""
-    results = {split: {"samples": metrics.sums.get("samples")}, "intervals": {split: metrics.result().intervals}}
-    return "".join(score_lines(results, [split]).splitlines()[2:])
