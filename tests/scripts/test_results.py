@@ -330,3 +330,15 @@ def test_a_backbone_that_cannot_work_is_refused_by_name(tmp_path):
 
 def trained_model(folder):
     return tools.TrainedModel(folder, ROOT / "scripts", False, False, torch.device("cpu"))
+
+
+def test_no_tool_prints_the_escape_sequences_in_a_users_names(tmp_path, capsys):
+    photos = class_folders(tmp_path / "photos", ["a\x1b[2J", "b\x1b[2J"], each=5)
+    train("fashion_mnist", tmp_path / "run", "--image-size 4 --lr 0 --epochs 1 --data", photos)
+    score(tmp_path / "run", photos, tmp_path / "scores")
+    assert "never predicted" in (printed := capsys.readouterr().out.rpartition("Weights:")[2]) and "\x1b" not in printed
+    outcome = results(tmp_path / "run")
+    outcome["validation"]["recall of a\x1b[2J"] = 0.5
+    (tmp_path / "run/results.json").write_text(json.dumps(outcome))
+    compare([tmp_path / "run"])
+    assert "recall of a\\x1b[2J" in capsys.readouterr().out

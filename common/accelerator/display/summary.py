@@ -5,7 +5,7 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from ..batches.micro_batches import Splitter
-from ..errors import a_few
+from ..errors import a_few, printable
 from ..processes.machine import bfloat16_hint
 from ..record.metrics_log import Row
 from ..saving.state import TrainingState
@@ -80,7 +80,7 @@ def score_lines(results: Row, splits: list[str]) -> str:
             lines.append(
                 f"With only {samples} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."
             )
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
 def already_finished(folder: Path, results: Row) -> str:

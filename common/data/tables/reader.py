@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from common.accelerator import Progress
+from common.accelerator import Progress, say
 from common.data import folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
@@ -240,7 +240,7 @@ def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iter
     for split, paths in hub.grouped(source, files, writer).items():
         named = [*options.drop, *options.categorical] if split == "train" and not options.model_spec else []
         for path in paths:
-            print(f"Reading {path} ({Path(path).stat().st_size / 1e6:,.1f} MB)", flush=True)
+            say(f"Reading {path} ({Path(path).stat().st_size / 1e6:,.1f} MB)")
             try:
                 yield split, cells.read_whole(path, [options.target, *named], options.text_encoding)
             except cells.NoColumn:
