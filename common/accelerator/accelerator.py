@@ -408,16 +408,17 @@ class Accelerator(accelerate.Accelerator):
         if run and run.epoch.repeats_opening:
             return
         notify("logged", values=values, split=split)
-        self._add_row(secrets.hidden(values) if str in map(type, values.values()) else values, split)
+        shown = {name: secrets.hidden_aloud(each, str(name), f"the logged '{name}'") for name, each in values.items()}
+        if run:
+            run.record.note_scores(split, values)
+        self._add_row(shown, split)
         if not (run and (run.record.is_finished or run.record.trackers.ours)):
-            super().log(with_split(values, split), self.updates if step is None else step, log_kwargs)
+            super().log(with_split(shown, split), self.updates if step is None else step, log_kwargs)
 
     def _add_row(self, values: Row, split: str) -> None:
         run = self._run
         named = {f"logged_{name}" if name in ("step", "split") else name: each for name, each in values.items()}
         row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
-        if run:
-            run.record.note_scores(split, values)
         logged = Logged(row, self._of_own_batch(row), self._evaluations.is_unshared)
         if not (self._prepared.pending.add_row(logged) and self.is_main_process):
             return

@@ -3,6 +3,7 @@
 Format 1 had one model and one optimizer, and kept the log in its checkpoints. Format 2 had no position. In formats 1
 and 2, and at first in format 3, the shipped scripts set their learning rates without a scheduler. Format 4 added the
 code's syntax, the data's sketch and the script's variables, and changed some of the shipped scripts' defaults.
+Formats 2 to 4 kept copies of the code, and format 4 took its digests of the code with the secrets hidden.
 """
 
 import contextlib
@@ -14,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError
-from .record import code
+from .record import code, secrets
 
-FORMAT_VERSION = 4  # of checkpoints, model.json and results.json
+FORMAT_VERSION = 5  # of checkpoints, model.json and results.json
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
 # The settings under which today's readers do what each earlier one did.
 THIRD_READER = ["cp1252", "plain_columns", "random_hold_out", "accepts_doubts"]
@@ -91,8 +92,9 @@ def upgraded_card(card: Stored, results: Stored, folder: Path, script: Path) -> 
 
 def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
     """The options and the code."""
-    if record.get("format_version", 1) >= 4:
-        return {}
+    version = record.get("format_version", 1)
+    if version >= 4:
+        return {"code": unredacted(record["code"], folder, script)} if version == 4 else {}
     options = dict(record.get("flags") or record["options"])
     if {"script", "recipe"} <= options.keys():
         options["reader_settings"] = READER_SETTINGS[record.get("reading", 1)]
@@ -101,12 +103,27 @@ def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
     for number, (path, digest) in enumerate(copies.items()):
         copy = folder / "source" / path
         text = b"lost"
-        for version in copy, copy.with_stem(f"{copy.stem}-{digest}"):
+        for file in copy, copy.with_stem(f"{copy.stem}-{digest}"):
             with contextlib.suppress(OSError):
-                text = re.sub(UPGRADE_EDITS, b"", version.read_bytes())
+                text = re.sub(UPGRADE_EDITS, b"", file.read_bytes())
         name = path.removesuffix(".py").replace("/", ".") if number else code.SCRIPT
         modules[name] = {"path": path} | code.digests(text)
     return {"options": options, "code": modules}
+
+
+def unredacted(modules: code.Code, folder: Path, script: Path) -> code.Code:
+    """A module whose file is the run's copy, but for the secrets, gets that file's digests."""
+    found = dict(modules)
+    for name, module in modules.items():
+        copy = folder / "source" / module["path"]
+        file = script if name == code.SCRIPT else script.parent / module["path"]
+        for version in copy.parent.glob(f"{copy.stem}*.py"):
+            text = version.read_bytes()
+            is_runs = secrets.HIDDEN.encode() in text and code.digests(text)["digest"] == module["digest"]
+            pattern = secrets.with_wildcards(text.decode("latin-1"))
+            if is_runs and file.is_file() and re.fullmatch(pattern, file.read_bytes().decode("latin-1")):
+                found[name] = module | code.digests(file.read_bytes())
+    return found
 
 
 def is_shipped(script: Path) -> bool:

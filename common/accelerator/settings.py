@@ -42,7 +42,7 @@ class Settings:
 
     script: Path = field(default_factory=lambda: Path(sys.argv[0]).absolute())
     argv: list[str] = field(default_factory=lambda: sys.argv[1:], repr=False)
-    secret_values: set[str] = field(default_factory=set, repr=False)
+    hidden: list[secrets.Secret] = field(default_factory=list, repr=False)  # what was taken out of the config
     flags: set[str] = field(default_factory=set)  # the keys of the config that are flags
     facts: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
@@ -65,8 +65,11 @@ class Settings:
     def add_to_config(self, given: Any) -> None:
         """By default the config is the command's arguments."""
         config = self.as_json(given)
-        self.secret_values |= secrets.values_in(config) | secrets.values_in(self.argv)
+        self.hidden += secrets.found_in(config)
         self.config |= secrets.hidden(config)
+
+    def hidden_names(self) -> list[str]:
+        return list(dict.fromkeys(each.name for each in self.hidden or secrets.found_in({"arguments": self.argv})))
 
     def binding(self, config: dict[str, Any]) -> dict[str, Any]:
         """The part of a config that a resume must repeat."""

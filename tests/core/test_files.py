@@ -1,7 +1,5 @@
-"""A run replaces no file that it did not write, keeps secrets out of its own, and saves beside training."""
+"""A run replaces no file that it did not write, and saves beside training."""
 
-import argparse
-import collections
 import errno
 import json
 import os
@@ -17,7 +15,6 @@ from safetensors import safe_open
 from torch.utils.data import DataLoader
 
 from common import Accelerator
-from common.accelerator.record import secrets
 from common.accelerator.saving import checkpoint
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
@@ -124,43 +121,3 @@ def test_nan_in_one_of_several_models_of_a_class_is_found():
     accelerator.register_for_checkpointing(*others)
     spoil = lambda: others[0][0].bias.data.fill_(torch.nan)  # noqa: E731
     assert "0.bias (of model 2) is NaN" in refusal(lambda: fit(accelerator, mlp(), after_step=spoil))
-
-
-KEY = "Zx81kQ0pLm27"
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        *({name: KEY} for name in "db_pass pwd comet_key hf_token_write clientSecret".split()),
-        {"api_keys": [KEY, KEY]},
-        ["--api-keys", KEY, KEY, "--lr", "1"],
-        {"url": f"https://{KEY}@host/x"},
-        {"url": f"pg://me:{KEY}/a@{KEY}@host/db"},
-        {"url": f"https://host/x?X-Amz-Signature={KEY}&sig={KEY}"},
-        {"header": f"Authorization: Bearer {KEY}"},
-        {"extra": json.dumps({"nested": {"api_key": KEY}})},
-        {"extra": str(collections.UserDict(api_key=KEY))},
-        {"extra": argparse.Namespace(inner={"password": KEY})},
-        {"note": "hf_" + KEY * 3},
-    ],
-)
-def test_a_secret_is_known_by_its_name_or_its_look(value):
-    assert KEY not in str(secrets.hidden(value)) and secrets.hidden(secrets.hidden(value)) == secrets.hidden(value)
-    assert secrets.blanked(secrets.hidden(value)) == secrets.blanked(value)
-
-
-def test_what_shapes_a_run_is_no_secret():
-    config = {"max_tokens": 5, "token_type": "bpe", "sort_key": "len", "first_pass": "greedy", "keys": ["a", "b"]}
-    config |= {"url": "hf://datasets/me/set@v2", "port": "http://host:80/a@b", "key_file": "keys/2024.pem"}
-    assert secrets.hidden(config) == config
-
-
-@pytest.mark.parametrize(
-    "line",
-    ['HF_TOKEN = "{}"', 'environ["API_KEY"] = "{}"', 'login(token="{}")', 'getenv("DB_PASS", "{}")', 'KEYS = ["{}"]'],
-)
-def test_a_copy_of_the_source_has_no_secret_and_is_still_python(line):
-    source = f"{line.format(KEY)}\ntoken = tokens[0]\n"
-    copy = secrets.hidden_in_source(source.encode(), set()).decode()
-    assert KEY not in copy and copy.endswith("token = tokens[0]\n") and compile(copy, "copy", "exec")

@@ -32,14 +32,13 @@ def test_a_changed_model_is_refused_everywhere_and_nothing_is_touched(edited, tm
     assert snapshot(finished) | snapshot(stopped) == before
     predictor.main(parse("predict", finished, table, "--allow-changed-model --output", tmp_path / "o.csv"))
     assert train(tanh, stopped, SHORT, "--allow-changed-model")["resumed_from_step"] == 8
-    assert len(list(stopped.glob("source/regression*.py"))) == 2
 
 
 def test_an_edited_loss_is_another_run_whose_old_weights_still_predict(edited, tmp_path):
     (table := tmp_path / "new.csv").write_text(",".join(f"x{n}" for n in range(20)) + "\n" + ",".join("1" * 20))
     outcome = train(edited(REGRESSION), folder := tmp_path / "run", flags := f"{SHORT} --model ensemble")
     assert "regression.py --recipe" in outcome["command"] and outcome["working_folder"] and "git_commit" in outcome
-    assert (folder / "source/regression.py").read_text() == script_file("regression").read_text()
+    assert not list(folder.rglob("*.py")), "no pattern finds every secret in code"
     assert train(edited(REGRESSION, more="# a comment"), folder, flags) == outcome
     assert "regression.py has been edited" in refusal(train, edited(REGRESSION, ("mse_loss", "l1_loss")), folder, flags)
     predictor, command = edited(script_file("predict")), parse("predict", folder, table, "--output", tmp_path / "o.csv")

@@ -35,6 +35,8 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
     lines["output"] = str(metadata["folder"])
     if metadata["steps"]:
         lines["output"] += f", resuming from step {metadata['steps']}"
+    if metadata["hidden"]:
+        lines["secrets"] = f"kept out of the run's files: {a_few(metadata['hidden'])}"
 
     kernels = sum(parameter.numel() for parameter in state.models[0].parameters() if parameter.ndim > 3)
     float32_on_cpu = (accelerator.device.type, accelerator.mixed_precision) == ("cpu", "no")

@@ -11,8 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import secrets
-
 SCRIPT = "__main__"
 OUR_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]  # `common`, or a copy of the accelerator
 LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
@@ -72,7 +70,7 @@ def digests(text: bytes) -> dict[str, Any]:
         return type(node).__name__, [field for field in fields if field[1] is not None]
 
     try:
-        return {"digest": digest(outline(ast.parse(secrets.hidden_in_source(text, set())))), "flags": flags}
+        return {"digest": digest(outline(ast.parse(text))), "flags": flags}
     except (SyntaxError, ValueError):
         return {"digest": digest(text), "flags": {}}
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import shlex
 import shutil
 import time
 from collections.abc import Collection
@@ -19,7 +18,7 @@ from ..errors import UserError, refuse_if_any, warn
 from ..saving import checkpoint
 from ..saving.files import as_json, cannot_write, checksum, lock, sync, write_whole, writing
 from ..saving.state import weights_fingerprint
-from . import code, secrets
+from . import secrets
 from .metrics_log import Row
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
@@ -104,10 +103,6 @@ class RunFolder:
 
     def clear(self, files: Row) -> None:
         """Removes what an earlier run has written. What tells which run that was goes last, in case of a kill."""
-        copies = {name for start in self.starts() for name in start.get("copies", [])}
-        for copy in (self.path / "source").rglob("*.py"):
-            if str(copy.relative_to(self.path / "source")) in copies:
-                copy.unlink()
         for name in *FILES[:-1], *files:
             (self.path / name).unlink(missing_ok=True)
         self.remove(".best-*", ".final-*")
@@ -154,20 +149,8 @@ class RunFolder:
         shutil.rmtree(self.held_back, ignore_errors=True)
         write_whole(self.log, "".join(json.dumps(row) + "\n" for row in history).encode())
 
-    def record_start(self, start: Row, sources: dict[str, bytes]) -> None:
-        """Adds to run.json, and keeps every version of the code."""
-        start["copies"] = []
-        for name, content in sources.items():
-            copy = self.path / "source" / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if copy.exists() and copy.read_bytes() != content:
-                copy = copy.with_stem(f"{copy.stem}-{code.digest(content)}")
-            write_whole(copy, content)
-            start["copies"].append(str(copy.relative_to(self.path / "source")))
-        starts = secrets.hidden(self.starts())
-        for earlier in starts:
-            earlier["command"] = shlex.join(secrets.hidden(shlex.split(earlier.get("command", ""))))
-        write_whole(self.path / "run.json", as_json({"starts": [*starts, start]}))
+    def record_start(self, start: Row) -> None:
+        write_whole(self.path / "run.json", as_json({"starts": [*secrets.hidden(self.starts()), start]}))
 
     def starts(self) -> list[Row]:
         return self.read_json("run.json").get("starts", [])

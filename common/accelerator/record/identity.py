@@ -217,8 +217,7 @@ def is_other_run(settings: Settings, found: Differences) -> bool:
                 "The script has used that folder before epochs(). Put what differs into the config, or name a folder"
             )
         refuse_if_any(found.other and found.other + edits, f"{settings.folder} holds a different run. {remedy}:")
-        copy = settings.folder / "source"
-        refuse_if_any(edits, f"{settings.folder} holds a different run: its code was another ({copy}). {IF_REPAIRED}:")
+        refuse_if_any(edits, f"{settings.folder} holds a different run: its code was another. {IF_REPAIRED}:")
     return bool(found.other or edits)
 
 

@@ -102,7 +102,7 @@ class Recorder:
     def begin(self) -> None:
         settings = self.settings
         progress = self.earlier.progress
-        argv = secrets.hidden_in_command(settings.argv, settings.secret_values)
+        argv = secrets.hidden_in_command(settings.argv, settings.hidden)
         self.metadata |= on_main(lambda: provenance.describe_start(settings.script, argv))
         if progress:
             vars(self.log).update(progress["journal"])
@@ -117,10 +117,8 @@ class Recorder:
             start |= self.trackers.start(settings, self.first_step, self.folder.starts(), self.log.rows)
 
         def write() -> None:
-            beside = [source for source in code.sources(settings.script).values() if not source[0].startswith("..")]
-            sources = {path: secrets.hidden_in_source(text, settings.secret_values) for path, text in beside}
             self.folder.begin(self.log.rows)
-            self.folder.record_start(start | self.metadata, sources)
+            self.folder.record_start(start | self.metadata)
             if not self.earlier.results:  # so that a run that never ends can predict too
                 self.folder.describe(self.identity(), *self.card_and_files())
             self.folder.return_to_best(self.best.step)

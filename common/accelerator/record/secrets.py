@@ -1,141 +1,190 @@
-"""Secrets stay out of files, trackers and messages. They are known by the words of a name, or by a value's look."""
+"""Secrets stay out of files, trackers and messages.
 
+Text is a secret if its name can mean nothing else, if it has a known form, or if it is long and random under a name
+such as `key`. That last one is a guess, so a run keeps a digest of it, and asks when it changes.
+"""
+
+import argparse
+import dataclasses
+import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from ..errors import warn_once
 
 HIDDEN = "<secret>"
-SECRET_WORD = re.compile(
-    r"(^|_)(\w*pass(word|wd|phrase)s?|pass|pwd?|secrets?|credentials?|creds|auth|authorization|cookies?|apikeys?"
-    r"|(auth|api|access)?tokens?|keys?|sig|signature)(?=_|$)"
+# A name is a path such as `hub.api_key`, in lower case.
+SURE_NAME = re.compile(
+    r"""(^|[._]) (
+        [a-z]*pass(word|wd|phrase) | (db|database|smtp|mail|ftp|ssh|proxy|admin)[._](pass|pwd?)
+        | secret | credential | authorization | webhook(_url)?
+        | (api|access|secret|private|auth|license|wandb|openai|comet)[._]?key
+        | (api|access|secret|auth|bearer|refresh|hf|hub|huggingface|github|gitlab|slack|wandb)[._]?token
+    ) s? ($|\.)""",
+    re.VERBOSE,
 )
-# These are no secrets, and may shape the run: a vocabulary's tokens, a filter's pass, a dict's key.
-ORDINARY_NAME = re.compile(
-    r"(^|_)(pad|padding|bos|eos|eot|unk|sep|cls|class|mask|start|end|stop|special|image|placeholder|initializer)_token$"
-    r"|(^|_)(first|second|last|forward|backward|single|multi|low|high|band|per|by|num)_pass$"
-    r"|(^|_)(sort|label|text|input|target|image|metric|data|cache|split|column|group|loss|output|state|best|monitor|feature)_keys?$"
+SUSPECT_NAME = re.compile(r"(^|[._])(key|token|secret|pass|pwd?|auth|creds|cookie|sig|signature)s?($|[._])")
+KNOWN_FORM = re.compile(
+    r"""<secret>
+    | \b(hf_|gh[pousr]_|github_pat_)[A-Za-z0-9]{20}\w*          # Hugging Face, GitHub
+    | \b(glpat|xox[a-z])-[\w-]{15,}                            # GitLab, Slack
+    | \bsk-[\w-]*[A-Za-z0-9]{20}[\w-]*                          # OpenAI and others
+    | \bAKIA[A-Z0-9]{16} | \bAIza[\w-]{30,}                     # Amazon, Google
+    | \beyJ[\w-]+\.[\w-]+\.[\w-]+                               # a JSON web token
+    | -----BEGIN\ [A-Z ]*PRIVATE\ KEY-----[^-]+
+    | (?<=\b[Bb]earer\ ) (?=[\w.~+/=-]*\d|[\w.~+/=-]{20}) [\w.~+/=-]{6,}
+    | ((?<=hooks\.slack\.com/) | (?<=/api/webhooks/) | (?<=/webhookb2/)) [\w/@-]+
+    | (?<=/bot) \d+:[\w-]+                                      # Telegram""",
+    re.VERBOSE,
 )
-ALWAYS_SECRET = re.compile(
-    r"(word|wd|phrase|secret|credential|creds|authorization|apikey|(api|access|secret|private|auth|license)_key)s?$"
-)
-KNOWN_LOOK = re.compile(
-    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]{15,}|xox[a-z]-[\w-]{10,}"
-    r"|AKIA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)|(?<=\b[Bb]earer )[\w.~+/=-]{6,}|<secret>"
-)
-URL_LOGIN = re.compile(r"""(://[^/:@\s'"]*:(?!\d+/))([^\s'"]+)(?=@)|(://)([^/:@\s'"]+)(?=@)""")
-QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
-# As in name=value, "name": "value", Name: value, and environ["NAME"] = "value".
-ASSIGNMENT = re.compile(
-    rf"""(?<![\w.-])(?P<name>[\w.-]+)(?P<sign>['"]?\]?(?:: str)? ?[=:] ?)"""
-    rf"""(?=(?P<value>{QUOTED}|\[[^\]]*\]|(?:Bearer |Basic |Token )?[^\s&,;)}}'"]+))"""
+# Each has what stands before the secret, and then the secret.
+PARTS_OF_URLS = [
+    re.compile(r"""(://[^/:@\s'"]*:(?!\d+/))([^\s'"]+)(?=@)"""),  # a password
+    re.compile(r"""(https?://)([^/:@\s'"]+)(?=@)"""),  # a token as the login
+    re.compile(r"""([?&;](?:x-amz-|x-goog-)?(?:sig|signature|security-token|pwd)=)([^\s&;'"]+)""", re.IGNORECASE),
+]
+# As in name=value, "name": "value", Name: value and --name value.
+NAMED_VALUE = re.compile(
+    r"""(?<![\w.-]) (?P<name>--[\w.-]+(?=\ ) | [\w.-]+(?=['"]?\ ?[=:])) ['"]? (\ ?[=:]\ ?|\ )
+    (?=(?P<value>'[^'\n]*' | "[^"\n]*" | \[[^\]]*\] | (Bearer\ |Basic\ |Token\ )?[^\s&,;)}'"]+))""",
+    re.VERBOSE,
 )
 
-Replace = Callable[[Any], str | None]
+
+class Secret(NamedTuple):
+    name: str
+    text: str
+    is_sure: bool
 
 
-def hidden(value: Any) -> Any:
-    """A config or a command's words, as they may be written."""
-    return replaced(value, lambda _: HIDDEN)
+Replace = Callable[[Secret], str | None]
+
+
+def hidden(value: Any, name: str = "") -> Any:
+    """As it may be written. A value without a secret comes back as the very same object."""
+    return replaced(value, name, lambda _: HIDDEN)
+
+
+def hidden_aloud(value: Any, name: str, what: str) -> Any:
+    if (shown := hidden(value, name)) is not value:
+        warn_once(f"{what} holds a secret, which is written as {HIDDEN}.")
+    return shown
 
 
 def blanked(value: Any) -> Any:
     """As if no secret had been given, for comparing."""
-    return replaced(value, lambda _: None)
+    return replaced(value, "", lambda _: None)
 
 
-def values_in(value: Any) -> set[str]:
-    found: set[str] = set()
-    replaced(value, lambda secret: found.add(str(secret).strip("'\"")))
-    return found - {""}
+def found_in(value: Any) -> list[Secret]:
+    found: list[Secret] = []
+    replaced(value, "", found.append)
+    return found
 
 
-def hidden_in_command(words: list[str], values: set[str]) -> list[str]:
+def hidden_in_command(words: list[str], known: list[Secret]) -> list[str]:
     """Also by value, since a flag may be abbreviated."""
+    texts = {each.text for each in known}
     shown = []
     for word in hidden(words):
-        flag, equals, value = word.rpartition("=")
-        shown.append(flag + equals + HIDDEN if value in values else word)
+        value = re.sub(r"^--[\w-]+=|^-\w(?=.)", "", word)
+        shown.append(word.removesuffix(value) + HIDDEN if {value, word} & texts else word)
     return shown
 
 
-def hidden_in_source(source: bytes, values: set[str]) -> bytes:
-    """Only text in quotes can be a secret there. `values` are those of the flags, which may stand as defaults."""
-    text = source.decode("latin-1")  # keeps every byte
-    for value in values:
-        text = re.sub(rf"""(?<=['"]){re.escape(value)}(?=['"])""", HIDDEN, text)
-    text = re.sub(
-        rf"""(['"](?P<name>[\w-]+)['"],(?:[^()]*default=| ))(?P<value>{QUOTED})(?=[^\n]*\)|,\n)""", in_call, text
-    )
-    return replaced_in_text(text, lambda _: HIDDEN, only_quoted=True).encode("latin-1")
+def put_back(saved: Any, live: Any) -> Any:
+    """A secret that was hidden in a checkpoint stays as the script has it now."""
+    if isinstance(saved, dict) and isinstance(live, dict):
+        return with_entries(saved, {key: put_back(each, live.get(key)) for key, each in saved.items()})
+    if isinstance(saved, str) and HIDDEN in saved and isinstance(live, str | None):
+        return live if re.fullmatch(with_wildcards(saved), str(live), re.DOTALL) else saved
+    if type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
+        return type(saved)(map(put_back, saved, live))
+    return saved
 
 
-def in_call(match: re.Match[str]) -> str:
-    """As in add_argument("--token", default="…") and getenv("TOKEN", "…")."""
-    is_default = "default=" in match[1] or match["name"].isupper()
-    return f'{match[1]}"{HIDDEN}"' if is_default and is_secret(match["name"], match["value"]) else match[0]
+def with_wildcards(text: str) -> str:
+    """A pattern for what a text may have been before its secrets were hidden."""
+    return ".*?".join(map(re.escape, text.split(HIDDEN)))
 
 
-def is_secret(name: Any, value: Any) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", str(name)).lower()
-    found = list(SECRET_WORD.finditer(words))
-    text = str(value).strip("'\"")
-    if not found or ORDINARY_NAME.search(words) or text in ("", "None", "True", "False", "null", "true", "false"):
-        return False
-    is_last_word = found[-1].end() == len(words)
-    if is_last_word and ALWAYS_SECRET.search(words):
-        return True
-    if isinstance(value, Mapping) or re.fullmatch(r"[\d.e_-]{1,13}", text):  # as in max_tokens
-        return False
-    is_named = is_last_word and re.search(r"(token|pass|pw|auth|(wandb|hf|hub|openai)_key)$", words)
-    return bool(is_named) or text == HIDDEN or looks_random(text)
+def secret_by_name(name: str, text: str) -> Secret | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if text.lower() in ("", "none", "null", "true", "false"):
+        return None
+    if SURE_NAME.search(words) or KNOWN_FORM.fullmatch(text):
+        return Secret(name, text, is_sure=True)
+    if SUSPECT_NAME.search(words) and is_long_and_random(text):
+        return Secret(name, text, is_sure=words == "token")
+    return None
 
 
-def looks_random(text: str) -> bool:
-    """Not a word or a path, as in token_type="bpe" and key_file="keys/2024.pem"."""
-    if re.search(r"^[/~.]|\.[a-z]{2,5}$", text):
-        return False
-    mixed = r"[A-Za-z]\S*\d|\d\S*[A-Za-z]|[a-z][A-Z]+[a-z]*[A-Z]|[A-Z]{6}|^hf_"
-    return len(text) >= 6 and bool(re.search(mixed, text))
+def is_long_and_random(text: str) -> bool:
+    """Such text keeps changing between digits, small letters and capitals, as a model's name does not."""
+    changes = len(re.findall(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])", text))
+    is_mixed = changes >= max(6, len(text) / 4)
+    is_unbroken = re.search(r"[A-Za-z0-9]{24}|^(?=.*[a-f])[0-9a-f-]{16,}$", text)
+    return bool(re.fullmatch(r"[\w.:+/=~-]{12,}", text) and (is_mixed or is_unbroken))
 
 
-def replaced(value: Any, replace: Replace) -> Any:
+def replaced(value: Any, name: str, replace: Replace) -> Any:
     if isinstance(value, Mapping):
-        return {name: replace(x) if is_secret(name, x) else replaced(x, replace) for name, x in value.items()}
+        entries = {key: replaced(each, f"{name}.{key}".lstrip("."), replace) for key, each in value.items()}
+        return with_entries(value, entries)
     if isinstance(value, list | tuple):
-        return replaced_in_words(list(value), replace)
-    if isinstance(value, str):
-        return replaced_in_text(value, replace)
-    if hasattr(value, "__dict__") and (text := replaced_in_text(str(value), replace)) != str(value):
-        return text
+        items = replaced_in_words(value, name, replace)
+        if len(items) == len(value) and all(new is old for new, old in zip(items, value)):
+            return value
+        return tuple(items) if isinstance(value, tuple) else items
+    is_record = isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)
+    is_pin = type(value) is int and value > 999 and name.lower().endswith("password")
+    if isinstance(value, str | bytes | os.PathLike) or is_record or is_pin:
+        text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        secret = secret_by_name(name, text)
+        shown = replace(secret) if secret else replaced_in_text(text, name, replace)
+        return value if shown == text else shown
     return value
 
 
-def replaced_in_text(text: str, replace: Replace, only_quoted: bool = False) -> str:
-    text = URL_LOGIN.sub(lambda match: f"{match[1] or match[3]}{replace(match[2] or match[4])}", text)
-    pieces = []
-    done = 0
-    for match in ASSIGNMENT.finditer(text):
-        value = match["value"]
-        quote = value[0] if value[0] in "'\"" else ""
-        is_code = only_quoted and not (quote or re.match(r"\[\s*['\"]", value) or text[match.start() - 1] in "?&")
-        if match.start() >= done and not is_code and is_secret(match["name"], value):
-            quote = quote or '"' * (only_quoted and value[0] == "[")
-            pieces += [text[done : match.end()], f"{quote}{replace(value)}{quote}"]
-            done = match.end("value")
-    return KNOWN_LOOK.sub(lambda match: str(replace(match[0])), "".join([*pieces, text[done:]]))
+def with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
+    """The mapping itself, and so its class, if nothing has changed."""
+    return mapping if all(entries[key] is each for key, each in mapping.items()) else entries
 
 
-def replaced_in_words(words: list[Any], replace: Replace) -> list[Any]:
+def replaced_in_words(words: Any, name: str, replace: Replace) -> list[Any]:
+    """A list may be a command, where a flag names the word that follows it."""
     kept: list[Any] = []
     flag = ""
     for word in words:
-        if str(word).startswith("--") or not (flag and is_secret(flag, word)):
-            kept.append(replaced(word, replace))
-            flag = word if str(word).startswith("-") and "=" not in str(word) else ""
+        if isinstance(word, str) and (match := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
+            flag = match[1] if match[2] is None else ""
+            shown = replaced(match[2], match[1], replace)
+            kept.append(word if shown == match[2] else f"--{match[1]}={shown}")
             continue
-        if replacement := replace(word):
-            kept.append(replacement)
-        elif kept[-1:] == [flag]:
-            kept.pop()  # its flag goes too
+        shown = replaced(word, flag or name, replace)
+        if not (flag and shown is None):
+            kept.append(shown)
+        elif kept[-1:] == [f"--{flag}"]:
+            kept.pop()  # a blank takes its flag along
         flag = flag if flag.endswith("s") else ""  # --api-keys takes several
     return kept
+
+
+def replaced_in_text(text: str, name: str, replace: Replace) -> str:
+    def stand_in(secret: str) -> str:
+        return str(replace(Secret(name, secret, is_sure=True)))
+
+    for pattern in PARTS_OF_URLS:
+        text = pattern.sub(lambda match: match[1] + stand_in(match[2]), text)
+    text = KNOWN_FORM.sub(lambda match: stand_in(match[0]), text)
+    pieces = []
+    done = 0
+    for match in NAMED_VALUE.finditer(text):
+        quote = match["value"][0] if match["value"][0] in "'\"" else ""
+        secret = secret_by_name(match["name"].lstrip("-"), match["value"].strip("'\"[]"))
+        if secret and match.start() >= done:
+            pieces += [text[done : match.end()], f"{quote}{replace(secret._replace(name=name))}{quote}"]
+            done = match.end("value")
+    return "".join([*pieces, text[done:]])

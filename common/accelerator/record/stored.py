@@ -105,6 +105,6 @@ def check_model(card: Row, model: nn.Module, script: Path, run: Path, insist: bo
         problems.append(f"{a_few(edited)} has been edited, and the run has no stored output to check the model by")
     if problems and not insist:
         raise UserError(
-            f"the model is not the one that the run in {run} trained: {problems[0]}.\nUndo the edit "
-            f"({run / 'source'} has a copy), or go on with --allow-changed-model."
+            f"the model is not the one that the run in {run} trained: {problems[0]}.\nUndo the edit, "
+            "or go on with --allow-changed-model."
         )

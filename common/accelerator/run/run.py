@@ -111,6 +111,7 @@ class Run(Loop):
         self.state.capture()  # refuses now what could not be restored later
         self.record.begin()
         metadata = self.record.identity() | {"folder": self.record.folder.path}
+        metadata["hidden"] = self.prepared.settings.hidden_names()
         self.record.progress.say(summary.opening_lines(self.record.accelerator, self.state, splitter, metadata))
 
     def remaining_epochs(self) -> Iterator[int]:

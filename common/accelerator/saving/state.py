@@ -19,6 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 from .. import formats
 from ..errors import UserError
 from ..processes.group import copy_from_main, from_main, work_while_others_wait
+from ..record import secrets
 from . import checkpoint
 
 SENT_ALONE = 2**16  # elements; smaller tensors travel together
@@ -78,7 +79,7 @@ class TrainingState:
         rest: dict[str, Any] = {
             "optimizer": self.optimizers[0].state_dict() if self.optimizers else None,
             "scaler": self.scaler.state_dict() if self.scaler else None,
-            "others": {name: each.state_dict() for name, each in self.others.items()},
+            "others": {name: saved_state(each) for name, each in self.others.items()},
             "scored": None if self.scored is self.models[0] else self.scored.state_dict(),
             "loose": [each.detach() for each in parameters[len(self.module_parameters()) :]],
             "groups": [[[numbers[p] for p in g["params"]] for g in each.param_groups] for each in self.optimizers],
@@ -137,7 +138,8 @@ class TrainingState:
             elif isinstance(live, nn.Module):
                 live.load_state_dict(saved)
             elif saved is not None:
-                live.load_state_dict(placed_like(saved, live.state_dict(), self.device))
+                current = live.state_dict()
+                live.load_state_dict(placed_like(secrets.put_back(saved, current), current, self.device))
         if self.scaler and rest["scaler"]:
             self.scaler.load_state_dict(rest["scaler"])
         for parameter, values in zip(parameters[len(self.module_parameters()) :], rest["loose"]):
@@ -156,6 +158,12 @@ class TrainingState:
 
     def digest(self) -> str:
         return repr(map_tensors(self.capture(), fingerprint))
+
+
+def saved_state(holder: Any) -> Any:
+    if isinstance(holder, nn.Module | Optimizer):
+        return holder.state_dict()
+    return secrets.hidden_aloud(holder.state_dict(), "", "a registered object")
 
 
 def without_moments(rest: dict[str, Any]) -> dict[str, Any]:

@@ -143,12 +143,14 @@ class Variables:
         seen: dict[int, tuple[Key, Any]] = {}  # two names may hold one list or tensor
 
         def node(value: Any, key: Key, whole: bool, holders: tuple[int, ...]) -> Node:
-            if not (whole or key in touched) or isinstance(value, str) and secrets.is_secret(key[-1], value):
+            if not (whole or key in touched):
                 return None
             if values.is_scalar(value):
-                return "scalar", value
-            if isinstance(value, float | PurePath):
-                return ("scalar", float(value)) if isinstance(value, float) else ("path", str(value))
+                return "scalar", without_secrets(value, key)
+            if isinstance(value, float):
+                return "scalar", float(value)
+            if isinstance(value, PurePath):
+                return "path", without_secrets(str(value), key)
             if values.is_array(value) and address(value) in self.weights:
                 return "weight", self.weights[address(value)]
             value = values.unwrapped(value)
@@ -161,7 +163,12 @@ class Variables:
                 tensors.append(value.detach().as_subclass(Tensor) if is_tensor else torch.tensor(value.copy()))
                 same = (since for since in (AT_START, AT_BATCH_LOOP) if self.arrays.get((key, since), int)() is value)
                 return "array", len(tensors) - 1, value.device.type if is_tensor else "numpy", next(same, LATER)
-            if (parts := self.parts_of(value, key, holders)) is None:
+            parts = self.parts_of(value, key, holders)
+            if parts and any(without_secrets(name, key[:2]) is not name for name in parts):
+                signatures[key] = "a dict with secrets in its keys"
+                self.changed.add(key)
+                parts = None
+            if parts is None:
                 del seen[id(value)]
                 return None
             whole |= isinstance(value, values.SEQUENCES) or len(parts) >= MOST_PARTS
@@ -241,7 +248,7 @@ class Builder:
     def value(self, live: Any, node: tuple[Any, ...], key: Key) -> Any:
         kind, content, *details = node
         if kind in ("scalar", "path"):
-            return content if kind == "scalar" else Path(content)
+            return secrets.put_back(content, live) if kind == "scalar" else Path(content)
         if kind == "same as":
             return live if values.unwrapped(live) is values.unwrapped(self.built[content]) else self.built[content]
         if kind == "weight":
@@ -268,6 +275,12 @@ class Builder:
         if device == "numpy":
             return saved.cpu().numpy().copy()
         return saved.to("cpu" if device == "cpu" else self.state.device, copy=True)
+
+
+def without_secrets(value: Any, key: Key) -> Any:
+    if not isinstance(value, str | bytes | tuple):
+        return value
+    return secrets.hidden_aloud(value, ".".join(map(str, key[1:])), f"the variable {key[1]}")
 
 
 def from_all_ranks(saved: Saved) -> list[Saved]:
