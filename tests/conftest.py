@@ -22,7 +22,7 @@ def private_caches():
         patch.setenv("HF_HOME", f"{folder}/huggingface")  # also hides the developer's `accelerate config`
         patch.setattr(sys, "argv", [__file__])  # a script file, which pytest's workers lack
         # A test that dies after a checkpoint expects it to be whole, whatever else keeps the disk busy.
-        patch.setattr("common.accelerator.record.folder.BRIEF_SECONDS", 60)
+        patch.setattr("common.accelerator.record.saver.BRIEF_SECONDS", 60)
         yield
 
 

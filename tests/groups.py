@@ -17,7 +17,7 @@ from accelerate import PartialState
 from helpers import free_port
 
 import common.accelerator.display.report  # noqa: F401
-from common.accelerator.record import folder
+from common.accelerator.record import saver
 
 
 def member(job, rank, size, port):
@@ -49,7 +49,7 @@ def run_group(job, size):
 
 
 if __name__ == "__main__":
-    folder.BRIEF_SECONDS = 60  # as in conftest.py
+    saver.BRIEF_SECONDS = 60  # as in conftest.py
     module, _, function = sys.argv[1].partition(":")
     file = Path(__file__).parent / module
     sys.path.append(str(file.parent))

@@ -16,6 +16,7 @@ from typing import Any
 
 from .errors import UserError
 from .record import code, secrets
+from .saving.files import checksum, read_json
 
 FORMAT_VERSION = 5  # of checkpoints, model.json and results.json
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
@@ -144,6 +145,28 @@ def derived_options(options: Stored) -> set[str]:
     """Those that such a run has stored as its script had worked them out, not as its command had them."""
     derived = {"model", "mean", "std"} if options.get("pretrained") else set()
     return derived | ({"epochs"} if options["recipe"] in ("transfer", "table") else set())
+
+
+def unrecorded_files(run: Path) -> list[Path]:
+    """Those of a run from before format 5 that show by their content that it wrote them."""
+    marks = {
+        "model.json": b'"format_version"',
+        "results.json": b'"format_version"',
+        "run.json": b'"starts"',
+        "metrics.jsonl": b'{"step": ',
+        "best.safetensors": b'"merit"',
+        "report.png": b"ddp-recipes",
+    }
+    found = []
+    for name, mark in marks.items():
+        with contextlib.suppress(OSError), (run / name).open("rb") as file:
+            if mark in file.read(2**20):
+                found.append(run / name)
+    noted = [read_json(run / name).get("weights") or {} for name in ("model.json", "results.json")]
+    with contextlib.suppress(OSError):
+        if checksum((run / "model.safetensors").open("rb")) in [each.get("crc32") for each in noted]:
+            found.append(run / "model.safetensors")
+    return found
 
 
 def final_state_folders(checkpoints: Path, step: int) -> list[Path]:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -26,23 +27,90 @@ def make(**options):
 
 
 @pytest.mark.parametrize("name", ["best.safetensors", "metrics.jsonl", "model.json", "run.json", "report.png"])
-def test_a_folder_in_use_stops_the_run_unless_it_may_overwrite(name):
+def test_a_folder_in_other_use_stops_the_run_or_keeps_its_files_under_other_names(name):
     RUN.mkdir()
     (RUN / name).write_text("mine")
     assert name in refusal(fit, make(), mlp()) and (RUN / name).read_text() == "mine"
     fit(make(overwrite=True), mlp())
-    assert results(RUN)["steps"] == 12
+    assert results(RUN)["steps"] == 12 and "mine" in texts()
 
 
-def test_what_the_script_writes_into_the_folder_is_kept():
-    def write(*_):
-        for name in "checkpoints/final/mine.pt", "results.json", "report.png":
-            (RUN / name).parent.mkdir(parents=True, exist_ok=True)
-            (RUN / name).write_text(name)
+NAMES = """model.safetensors best.safetensors unfinished.safetensors model.json results.json run.json metrics.jsonl
+report.png held_out.json checkpoints/final/mine.pt checkpoints/.best-of-mine checkpoints/step-00000004/progress.json
+.partial-notes""".split()
 
-    fit(make(), mlp(), opening=write)
-    kept = {path.read_text() for path in [*RUN.glob("replaced-*"), RUN / "checkpoints/final/mine.pt"]}
-    assert kept == {"checkpoints/final/mine.pt", "results.json", "report.png"}
+
+def texts():
+    return {path.read_text(errors="ignore") for path in RUN.rglob("*") if path.is_file()}
+
+
+def write_every_name():
+    for name in NAMES:
+        (RUN / name).parent.mkdir(parents=True, exist_ok=True)
+        (RUN / name).write_text(json.dumps({"mine": name, "step": 1}) + "\n")
+    return {(RUN / name).read_text() for name in NAMES}
+
+
+def scored(at_step_10=None, seed=0, **options):
+    accelerator, net = make(best="max:score", keep_checkpoints=2, **options), mlp()
+    accelerator.describe(files={"held_out.json": [seed]})
+    torch.manual_seed(seed)
+    net[0].reset_parameters()
+
+    def after_step():
+        accelerator.log({"score": float(accelerator.updates)})
+        if accelerator.updates == 10 and at_step_10:
+            at_step_10()
+
+    fit(accelerator, net, after_step=after_step)
+    assert json.loads((RUN / "held_out.json").read_text()) == [seed] and logged(RUN)[-1]["step"] == 12
+    return results(RUN)
+
+
+def die():
+    raise InterruptedError
+
+
+def test_what_the_script_writes_under_any_name_is_kept_and_the_log_stays_whole():
+    written = set()
+    scored(lambda: written.update(write_every_name()))
+    assert written <= texts() and [row["score"] for row in logged(RUN) if "score" in row] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"overwrite": True, "seed": 1}])
+def test_files_that_come_after_a_crash_are_kept_and_cost_the_same_run_no_checkpoint(options):
+    with pytest.raises(InterruptedError):
+        scored(die)
+    written = write_every_name()
+    assert scored(**options)["resumed_from_step"] == (0 if "seed" in options else 8)
+    assert written <= texts() and not any("mine" in row for row in logged(RUN))
+
+
+def test_a_run_sets_none_of_its_own_files_aside():
+    with pytest.raises(InterruptedError):
+        scored(die)
+    scored()
+    scored(seed=1, overwrite=True)
+    assert not [path for path in RUN.rglob("*") if path.name.startswith(("replaced", "damaged"))]
+
+
+@pytest.mark.parametrize("content", ["", '{"format_version": 99}'])
+def test_overwrite_takes_no_run_that_it_cannot_read_for_another(content):
+    with pytest.raises(InterruptedError):
+        scored(die)
+    for manifest in RUN.glob("checkpoints/*/manifest.json"):
+        manifest.write_text(content)
+    assert ("version 99" if content else "is damaged") in refusal(lambda: scored(overwrite=True))
+    assert checkpoint_steps(RUN) == [4, 8] and (RUN / "best.safetensors").exists()
+
+
+def test_weights_are_kept_once_nothing_tells_whose_they_are():
+    scored()
+    weights = (RUN / "model.safetensors").read_bytes()
+    shutil.rmtree(RUN / "checkpoints")
+    (RUN / "results.json").unlink()
+    scored(seed=1)
+    assert (RUN / "replaced-1-model.safetensors").read_bytes() == weights
 
 
 def improving(epochs, stop_at=None, split="validation", best="max:score"):
@@ -108,7 +176,7 @@ def test_training_goes_on_while_a_checkpoint_is_sealed(monkeypatch, fails):
             trained_on.set()
 
     monkeypatch.setattr(checkpoint, "seal", slow_seal)
-    monkeypatch.setattr("common.accelerator.record.folder.BRIEF_SECONDS", 0)
+    monkeypatch.setattr("common.accelerator.record.saver.BRIEF_SECONDS", 0)
     if fails:
         assert "No space left" in refusal(lambda: fit(accelerator, mlp(), after_step=after_step))
     else:

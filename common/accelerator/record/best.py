@@ -1,11 +1,15 @@
 """best.safetensors. Only the main process acts, so a script may log on that one alone."""
 
 import collections
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..errors import warn
+from ..saving import checkpoint
+from ..saving.files import remove_scratch
+from ..saving.state import weights_fingerprint
 from .folder import RunFolder
 from .metrics_log import VALIDATION, MetricsLog, Row
 
@@ -47,7 +51,42 @@ class BestWeights:
             best = None
         if not best or merit > best["merit"]:
             self.log.best = {"step": step, "merit": merit, "by": self.criterion, "split": split}
-            self.folder.save_best(self.model.state_dict(), step, merit, [self.of_result, *self.of_checkpoints])
+            self.save(step, merit)
+
+    def save(self, step: int, merit: float) -> None:
+        """Earlier best weights are parked for as long as a checkpoint or a result needs them."""
+        weights = self.model.state_dict()
+        metadata = {"step": str(step), "merit": repr(merit), "fingerprint": str(weights_fingerprint(weights))}
+        needed = [self.of_result, *self.of_checkpoints]
+        with self.folder.own.writing(self.folder.best) as file:
+            checkpoint.save_weights(weights, file, metadata)
+            if self.step_on_disk() in needed:
+                self.park()
+        remove_scratch(self.folder.checkpoints, r"\.best-\d+", spared=list(map(self.parked, needed)))
+
+    def return_to(self, step: int | None, is_final: bool = False) -> None:
+        """best.safetensors may be from a later step than the checkpoint or the result that the run goes on from."""
+        found = self.step_on_disk()
+        if self.parked(step).exists() and found != step:
+            self.park()
+            self.parked(step).rename(self.folder.best)
+        elif step is None and found >= 0 and not is_final:
+            self.park()
+        elif step is not None and found < 0:
+            warn(f"{self.folder.best} (step {step}) is lost. Only better weights will take its place.")
+
+    def step_on_disk(self) -> int:
+        step = (checkpoint.weights_metadata(self.folder.best) or {}).get("step", "")
+        return int(step) if step.isdecimal() else -1
+
+    def parked(self, step: int | None) -> Path:
+        return self.folder.checkpoints / f".best-{step}"
+
+    def park(self) -> None:
+        self.folder.own.make_way(self.folder.best)
+        if self.folder.best.exists():
+            self.folder.checkpoints.mkdir(exist_ok=True)
+            self.folder.best.rename(self.parked(self.step_on_disk()))
 
     def agrees_with_log(self, best: Row) -> bool:
         """A run may have picked by the same score without naming it."""

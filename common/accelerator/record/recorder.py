@@ -1,10 +1,11 @@
 """What a run reads from its folder and writes there. Every process makes the same calls; the main one does the work."""
 
 import contextlib
-import json
+import shutil
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,6 @@ from ..processes.group import on_main
 from ..run.position import Length
 from ..run.prepared import Prepared
 from ..saving import checkpoint
-from ..saving.files import writing
 from ..saving.outcomes import OutcomeCheck
 from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
@@ -30,6 +30,7 @@ from . import code, identity, provenance, secrets
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
 from .metrics_log import VALIDATION, Logged, MetricsLog, Row, Scores, add_up, merged, refuse_unshared
+from .saver import Saver
 from .trackers import Trackers
 
 
@@ -54,6 +55,7 @@ class Recorder:
             self.settings.folder_was_read = any(exchange(self.settings.folder_was_read))
             self.settings.folder = on_main(lambda: identity.choose_folder(self.settings, self.metadata, state))
         self.folder = RunFolder(self.settings.folder)
+        self.saver = Saver(self.folder, self.settings.keep_checkpoints)
         self.log = MetricsLog()
         self.trackers = Trackers(accelerator)
         self.best = BestWeights(self.settings.best, state.scored, self.folder, self.log)
@@ -71,24 +73,30 @@ class Recorder:
         try:
             yield
         except BaseException:
-            self.folder.release()
+            self.release()
             raise
+
+    def release(self) -> None:
+        futures.wait(self.saver.in_flight)
+        self.folder.release()
 
     def claim(self, length: Length) -> ResumePoint:
         """What the folder holds of this run."""
         settings = self.settings
-        folder, *records = self.folder.claim(settings.overwrite)
+        folder, *records = self.folder.claim()
         upgrade = self.folder.path, settings.script, length.batches_per_epoch
         earlier = ResumePoint(folder, *(each and formats.upgraded_record(each, *upgrade) for each in records))
-        if not settings.overwrite:
-            self.folder.refuse_foreign_files(settings.files, has_run=bool(earlier.record))
         if not earlier.record:
+            if settings.run_dir and not settings.overwrite:
+                self.folder.refuse_if_in_other_use()
+            if self.folder.weights.exists():  # of a run that nothing tells of any more, so they are kept
+                self.folder.own.forget()
             return earlier
         is_extended = earlier.progress and earlier.results and earlier.progress["steps"] > earlier.results["steps"]
         same_length = earlier.results and earlier.results["planned_steps"] == self.metadata["planned_steps"]
         stored = earlier.results if earlier.results and (same_length or not is_extended) else earlier.record
         if identity.is_other_run(settings, identity.compare(settings, self.metadata, self.state, stored)):
-            return ResumePoint(None, None, None)
+            return ResumePoint()
         return earlier
 
     @property
@@ -107,7 +115,7 @@ class Recorder:
         if progress:
             vars(self.log).update(progress["journal"])
         if not self.earlier.record:
-            on_main(lambda: self.folder.clear(settings.files))
+            on_main(self.folder.clear)
         start = {"step": self.first_step, "world_size": self.accelerator.num_processes}
         if self.accelerator.is_main_process:
             self.log.rows = self.folder.history(progress) if progress else []
@@ -117,11 +125,10 @@ class Recorder:
             start |= self.trackers.start(settings, self.first_step, self.folder.starts(), self.log.rows)
 
         def write() -> None:
-            self.folder.begin(self.log.rows)
-            self.folder.record_start(start | self.metadata)
+            self.folder.begin(start | self.identity(), self.log.rows)
             if not self.earlier.results:  # so that a run that never ends can predict too
                 self.folder.describe(self.identity(), *self.card_and_files())
-            self.folder.return_to_best(self.best.step)
+            self.best.return_to(self.best.step)
 
         on_main(write)
         self.progress = Progress(self.metadata["planned_steps"], self.first_step, visible=self.progress.visible)
@@ -176,7 +183,7 @@ class Recorder:
         if rows and self.accelerator.is_main_process:
             rows.sort(key=lambda row: row["step"])
             log.rows += rows
-            self.folder.append(rows)
+            self.folder.append(rows, log.rows)
             self.trackers.send(rows)
 
     def add_time(self, seconds: float, samples: int, epoch: int) -> None:
@@ -189,11 +196,11 @@ class Recorder:
         started = time.monotonic()
         self.check_outcome(self.prepared.position.updates)
         self.best.of_checkpoints.append(self.best.step)
-        on_main(lambda: self.folder.save(weights, rest, self.progress_file(), self.settings.keep_checkpoints, aside))
+        on_main(lambda: self.saver.save(weights, rest, self.progress_file(), aside))
         self.save_seconds.append(time.monotonic() - started)
 
     def wait_for_save(self) -> None:
-        on_main(self.folder.wait)
+        on_main(self.saver.wait)
 
     def progress_file(self) -> Row:
         self.metadata["code"] = code.describe(self.settings.script) | self.metadata["code"]  # with later imports
@@ -233,7 +240,7 @@ class Recorder:
         """`final` is what the script held after its last epoch, unless the newest checkpoint has that."""
         folder = self.folder
         if final:
-            self.save(final[0], without_moments(final[1]), aside=folder.final(results["steps"]))
+            self.save(final[0], without_moments(final[1]), aside=self.saver.final(results["steps"]))
         else:
             self.check_outcome(results["steps"])
         results["has_final_state"] = bool(final)
@@ -243,15 +250,15 @@ class Recorder:
                 results["output"] = provenance.example_output(self.state.scored, shape, self.accelerator.device)
 
         def write() -> None:
-            folder.wait()
+            self.saver.wait()
             if not final:
-                folder.remove(folder.final(results["steps"]).name)
+                shutil.rmtree(self.saver.final(results["steps"]), ignore_errors=True)
             if self.log.best:
-                results["best_step"] = int(folder.best_metadata().get("step", self.log.best["step"]))
+                results["best_step"] = step if (step := self.best.step_on_disk()) >= 0 else self.best.step
             folder.write_weights(self.state.scored.state_dict(), results, *self.card_and_files())
             self.draw_report(results)
             folder.write_results(results)
-            folder.tidy(results["steps"], self.settings.keep_checkpoints)
+            self.saver.tidy(results["steps"])
 
         on_main(write)
         self.progress.say(summary.closing_lines(folder.path, results))
@@ -264,10 +271,10 @@ class Recorder:
             from ..display import report  # matplotlib is slow to import
 
             png = report.draw_report(results, self.log.rows, split, headline, panel)
-            self.folder.write_report(png, replaces_ours=bool(self.earlier.results))
+            self.folder.own.write(self.folder.report, png)
         except (Exception, UserError) as error:
-            if self.earlier.results:
-                (self.folder.path / "report.png").unlink(missing_ok=True)
+            if self.folder.own.owns(self.folder.report):  # of an earlier result
+                self.folder.report.unlink()
             warn(f"report.png could not be drawn, which leaves the weights and results as they are: {error!r}")
 
     def repair(self) -> None:
@@ -283,7 +290,7 @@ class Recorder:
 
     def keep_unfinished_weights(self) -> None:
         """No checkpoint has them, and the other processes may be gone."""
-        with contextlib.suppress(UserError), writing(self.folder.unfinished) as file:
+        with contextlib.suppress(UserError), self.folder.own.writing(self.folder.unfinished) as file:
             checkpoint.save_weights(self.state.scored.state_dict(), file)
 
     def require_best(self) -> None:
@@ -302,15 +309,15 @@ class Recorder:
         results = self.folder.results()
         if not results:
             return
-        self.log.rows = [json.loads(line) for line in self.folder.log.read_bytes().splitlines()]
+        self.log.rows = self.log.rows or self.folder.history()
         if not self.log.has_just_logged(logged.row):
             self.log.rows.append(logged.row)
-            self.folder.append([logged.row])
+            self.folder.append([logged.row], self.log.rows)
         if (updated := results | self.scores()) != results:
             self.folder.write_results(updated)
 
     def close(self) -> None:
         self.progress.close()
-        self.folder.release()
+        self.release()
         for tracker in self.accelerator.trackers:
             tracker.finish()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import formats
 from ..errors import UserError, a_few, warn
 from ..saving import checkpoint
+from ..saving.files import read_json
 from ..saving.state import weights_fingerprint
 from . import code, provenance
 from .folder import RunFolder
@@ -28,7 +29,7 @@ def stored_runs(script: Path, runs: Path = Path("runs"), named: Path | None = No
     for path in paths:
         folder = RunFolder(path)
         names = [f"checkpoints/{each.name}/progress.json" for each in checkpoint.newest_first(folder.checkpoints)]
-        contents = map(folder.read_json, ["results.json", *names])
+        contents = (read_json(path / name) for name in ["results.json", *names])
         records = [each for each in contents if {"steps", "options"} <= each.keys()]
         if records:
             yield path, formats.upgraded_record(max(records, key=lambda each: each["steps"]), path, script)
@@ -47,7 +48,7 @@ def read_card(run: Path, script: Path = Path()) -> Row:
     if not (isinstance(card, dict) and all(isinstance(card.get(name), kind) for name, kind in kinds.items())):
         raise UserError(f"{path} is damaged, or is not from a run of ours. The training command writes it again.")
     formats.require_known(card, run)
-    return formats.upgraded_card(card, RunFolder(run).read_json("results.json"), run, script)
+    return formats.upgraded_card(card, read_json(run / "results.json"), run, script)
 
 
 def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
@@ -65,14 +66,14 @@ def read_weights(run: Path, best: bool) -> tuple[dict[str, Tensor], str]:
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}") from None
     if best:
-        noted = folder.best_metadata()
+        noted = checkpoint.weights_metadata(path) or {}
         found = str(weights_fingerprint(weights))
         is_whole = "step" in noted and noted.get("fingerprint", found) == found
     else:
-        is_whole = bool(noted) and folder.has_own_weights(noted["crc32"])
+        is_whole = bool(noted) and folder.has_weights(noted["crc32"])
     if not is_whole:
         raise UserError(f"{path} fails its checksum, so it is not the file that this run wrote. {remedy}")
-    finished = folder.read_json("results.json").get("steps")
+    finished = read_json(folder.results_file).get("steps")
     if finished and (newest := formats.newest_step(run)) > finished:
         warn(f"newer weights exist: {run} was extended to step {newest:,}. Run that command again to finish it.")
     return weights, f"Weights: {path}, of " + (f"step {int(noted['step']):,}" if noted["step"] else "the last step")

@@ -15,6 +15,7 @@ from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..record.metrics_log import Row
 from ..record.recorder import Recorder
+from ..saving.files import read_json
 from ..saving.state import TrainingState, load_weights
 from ..saving.variables import Variables
 from .prepared import Prepared
@@ -96,8 +97,8 @@ def restore_finished(state: TrainingState, variables: Variables, record: Recorde
     """Gives the script all that it held, but for its optimizers' moments. Returns whether the weights are on disk."""
     folder = record.folder
     crc32 = results.get("weights", {}).get("crc32")
-    whole = on_main(lambda: folder.has_own_weights(crc32) and bool(folder.read_json("model.json")))
-    if found := on_main(lambda: folder.final_state(results["steps"])):
+    whole = on_main(lambda: folder.has_weights(crc32) and "format_version" in read_json(folder.card))
+    if found := on_main(lambda: record.saver.final_state(results["steps"])):
         variables.adopt(state.restore(found, results, with_moments=False))
     elif not whole:
         raise UserError(f"{folder.weights} is missing or has changed, and no whole checkpoint holds its step.")
@@ -110,5 +111,5 @@ def restore_finished(state: TrainingState, variables: Variables, record: Recorde
         load_weights(state.scored, folder.weights)
     else:
         warn(f"the final weights in {folder.path} are missing or have changed, and will be written again.")
-    on_main(lambda: folder.return_to_best(results["best_step"], is_final=True))
+    on_main(lambda: record.best.return_to(results["best_step"], is_final=True))
     return whole

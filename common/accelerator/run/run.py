@@ -180,7 +180,7 @@ class Run(Loop):
             self.sync_ranks(flush_losses=True)
         elif self.length.is_last_step(position):
             self.sync_ranks()
-            self.record.save(*self.checkpoint(), aside=self.record.folder.held_back)
+            self.record.save(*self.checkpoint(), aside=self.record.saver.held_back)
             self.sync_ranks(flush_losses=True)
         elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
             self.sync_ranks()
@@ -190,7 +190,7 @@ class Run(Loop):
         completed = self.evaluations.completed
         self.evaluations.completed = 0
         place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
-        ours = self.prepared.pending.take(), self.saves.age, self.record.folder.failure()
+        ours = self.prepared.pending.take(), self.saves.age, self.record.saver.failure()
         everyone, seconds, samples = self.rank_sync.hold(place, ours)
         all_pending, ages, failures = zip(*everyone)
         if failures[0]:

@@ -5,6 +5,7 @@ go straight from the live objects into the files.
 """
 
 import collections
+import contextlib
 import json
 import pickle
 import re
@@ -52,6 +53,13 @@ def save_weights(weights: dict[str, Tensor], path: Path, metadata: dict[str, str
         raise OSError(0, str(error)) from None
 
 
+def weights_metadata(path: Path) -> dict[str, str] | None:
+    """None if the file cannot be read."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as weights:
+        return weights.metadata() or {}
+    return None
+
+
 def save_rest(rest: dict[str, Any], path: Path) -> None:
     """torch's format keeps memory layouts, which fused optimizers rely on."""
     computes_crc32 = torch.serialization.get_crc32_options()
@@ -89,20 +97,31 @@ def publish(folder: Path, step: int) -> None:
     """Gives a sealed checkpoint the name by which a resume finds it."""
     named = folder.with_name(f"step-{step:08d}")
     if named.exists():  # `newest` passed it over
-        named.rename(folder.with_name(f"damaged-{named.name}-{time.time_ns()}"))
+        set_aside(named)
     folder.rename(named)
     sync(folder.parent)
 
 
 def prune(root: Path, newest: int, keep: int, spared: int | None = None) -> None:
+    """A checkpoint's manifest is the record of its own files."""
     ours = [each for each in newest_first(root) if int(each.name[5:]) <= newest and holds_only_our_files(each)]
     for old in ours[keep:]:
-        if int(old.name[5:]) != spared:
-            shutil.rmtree(root / PARTIAL, ignore_errors=True)
-            shutil.rmtree(old.rename(root / PARTIAL))  # renamed first, so that a half-deleted one has no step's name
+        if int(old.name[5:]) == spared:
+            continue
+        try:
+            require_intact(old)
+        except DAMAGE:
+            set_aside(old)
+            continue
+        shutil.rmtree(root / PARTIAL, ignore_errors=True)
+        shutil.rmtree(old.rename(root / PARTIAL))  # renamed first, so that a half-deleted one has no step's name
 
 
-def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
+def set_aside(folder: Path) -> None:
+    folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
+
+
+def newest(root: Path, is_needed: bool = True) -> tuple[Path, dict[str, Any]] | None:
     """The newest whole checkpoint, and its progress."""
     folders = newest_first(root)
     for folder in folders:
@@ -110,17 +129,21 @@ def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
             return folder, verified_progress(folder)
         except DAMAGE as error:
             warn(f"passing over the damaged checkpoint {folder}: {str(error).splitlines()[0]}")
-    if folders:
+    if folders and is_needed:
         raise UserError(f"every checkpoint in {root} is damaged. To start again, choose another folder.")
     return None
 
 
-def verified_progress(folder: Path) -> dict[str, Any]:
+def require_intact(folder: Path) -> None:
     manifest = json.loads((folder / MANIFEST).read_bytes())
     formats.require_known(manifest, folder)
     for name in CONTENTS:
         if checksum((folder / name).open("rb")) != manifest["crc32"][name]:
             raise ValueError(f"{name} does not match its checksum")
+
+
+def verified_progress(folder: Path) -> dict[str, Any]:
+    require_intact(folder)
     load_plain(folder / REST, lazily=True)
     return json.loads((folder / PROGRESS).read_bytes())
 

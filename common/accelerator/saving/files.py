@@ -5,9 +5,10 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -52,6 +53,21 @@ def checksum(file: IO[bytes]) -> int:
 
 def as_json(value: Any) -> bytes:
     return (json.dumps(value, indent=1) + "\n").encode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty for a file that is absent or holds anything but an object."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def remove_scratch(folder: Path, pattern: str, spared: Collection[Path] = ()) -> None:
+    """Hidden files and folders that a run has used on its way."""
+    for path in folder.glob(".*"):
+        if re.fullmatch(pattern, path.name) and path not in spared:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def sync(path: Path) -> None:
