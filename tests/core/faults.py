@@ -57,7 +57,7 @@ def evaluating_on_one_process(accelerator):
 
 
 def a_shuffle_that_each_process_seeds_otherwise(accelerator):
-    """the processes are out of step"""
+    """the processes hold different data"""
     generator = torch.Generator().manual_seed(accelerator.process_index)
     fit(accelerator, mlp(), DataLoader(table(25), 8, shuffle=True, generator=generator))
 

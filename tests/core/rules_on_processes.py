@@ -215,6 +215,57 @@ def muon_keeps_unlike_machines_together(make):
     assert len(set(gather_object([net[1].weight.sum().item()]))) == 1
 
 
+class Named(torch.utils.data.Dataset):
+    """Its labels are looked up when a sample is read."""
+
+    def __init__(self, ids, noise=None, cache=None):
+        self.ids, self.noise, self.cache = ids, noise, cache
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        flipped = self.noise and self.noise.random() < 0.1
+        return torch.full([6], -index / 200 if flipped else index / 200), self.ids["ab"[index % 2]]
+
+
+@rule
+def processes_with_different_data_stop(make):
+    if (state := PartialState()).num_processes == 1:
+        return
+    last = int(state.is_last_process)
+    ids, own_seed = {"a": last, "b": 1 - last}, torch.Generator().manual_seed(state.process_index)
+    one_label = table(200)
+    one_label.tensors[1][77] = last
+
+    def collate(samples):
+        return torch.stack([x for x, _ in samples]), torch.tensor([ids[name] for _, name in samples])
+
+    loaders = [
+        DataLoader(Named(ids), 50),
+        DataLoader(Named(ids, noise=random.Random()), 50),
+        DataLoader(Named({"a": "a", "b": "b"}), 50, collate_fn=collate),
+        DataLoader(torch.utils.data.random_split(table(200), [150, 50], own_seed)[0], 50),
+        DataLoader(table(200), 50, sampler=torch.utils.data.SubsetRandomSampler(range(last, 100 + last))),
+        DataLoader(one_label, 50),
+    ]
+    for number, loader in enumerate(loaders):
+        with pytest.raises(UserError, match="the processes hold different data"):
+            fit(make(number), mlp(), loader)
+    (accelerator := make(9)).prepare(loaders[3])
+    with pytest.raises(UserError, match="the Subset of process"):
+        fit(accelerator, mlp())
+
+
+@rule
+def fresh_draws_and_a_cache_are_no_difference_in_the_data(make):
+    ids, rank = {"a": 0, "b": 1}, PartialState().process_index
+    datasets = Named(ids, random.Random()), Named(ids, random.Random(rank)), Named(ids, cache=torch.ones(rank + 1))
+    for number, dataset in enumerate(datasets):
+        fit(accelerator := make(number), mlp(), DataLoader(dataset, 50))
+        assert accelerator.updates == 12
+
+
 @rule
 def the_timeout_is_the_one_asked_for(make):
     if make().num_processes > 1:

@@ -7,29 +7,41 @@ another processor, and is still the same data.
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
-import time
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, SequentialSampler
 
+from ..errors import refuse_if_any
+from ..processes.exchange import exchange
+from ..processes.group import work_while_others_wait
 from .gathering import leaves
-from .loader import Fetcher, Loader, unchanged
+from .loader import Loader, unchanged
 from .randomness import reseed
 
-FEWEST_SAMPLES = 8
-MOMENT_SECONDS = 0.2
-PATIENCE_SECONDS = 60
+SAMPLES = 32
+MOST_SAMPLES = 4096  # that are read where the processes' arrays differ, to see whether their samples do
+READINGS = 3  # two could agree by chance, where an augmentation is rare
+PATIENCE_SECONDS = 60  # for one reading: a forked worker can hang on a lock
 PIECE = 2**16  # numbers that are projected at a time
 ROUNDING = 2e-6  # of the floats' norm
 
 Summary = tuple[int, float, float]  # a checksum of all but the floats, their projection, and their squared norm
+Sketches = dict[str, Any]  # summaries by name
+
+OTHER_DATA = (
+    "the processes hold different data. Likely causes: ids or an order from a set or an unsorted listing, which "
+    "differ by process (use sorted); a split, a shuffle or data that is drawn after each process got a seed of its "
+    "own (give it a generator with one seed); or machines with different files:"
+)
 
 
 class Sketch:
@@ -42,6 +54,10 @@ class Sketch:
     @property
     def summary(self) -> Summary:
         return self.checksum, self.projection, self.squares
+
+    def add_leaves(self, value: Any) -> None:
+        for leaf in leaves(value):
+            self.add(leaf)
 
     def add(self, value: Any) -> None:
         if not isinstance(value, Tensor | np.ndarray | float):
@@ -68,13 +84,37 @@ def direction() -> np.ndarray:
     return np.random.RandomState(0).standard_normal(2 * PIECE).astype(np.float32)
 
 
-def sketch(loader: Loader) -> dict[str, Summary | str]:
-    """Of the tensors and arrays that the data set and the sampler hold, and of the first 8, 16, 32 … samples read."""
+def agreed_sketches(loaders: list[Loader]) -> list[Sketches]:
+    """The main process's. Every process reads its own data, and all stop if that differs."""
+    agreed = []
+    for loader in loaders:
+        first, *others = everyones_sketches(loader, SAMPLES)
+        agreed.append(first)
+        # An array may be a cache, or a process's own noise. Only the samples show whether it matters.
+        if any(differences(first, theirs) == ["in memory"] for theirs in others):
+            first, *others = everyones_sketches(loader, MOST_SAMPLES)
+        name = type(loader.dataset).__name__
+        differing = [rank for rank, theirs in enumerate(others, 1) if set(differences(first, theirs)) - {"in memory"}]
+        refuse_if_any([f"the {name} of process {rank} is not that of process 0" for rank in differing], OTHER_DATA)
+    return agreed
+
+
+def everyones_sketches(loader: Loader, count: int) -> list[Sketches]:
+    return exchange(work_while_others_wait(lambda: sketch(loader, count), here=True))
+
+
+def sketch(loader: Loader, count: int) -> Sketches:
+    """Of the tensors and arrays that the data set and the sampler hold, and of `count` samples."""
     held = Sketch()
     held.add([len(loader.dataset), isinstance(loader.sampler, SequentialSampler)])  # type: ignore[arg-type]
     for array in arrays_in([loader.dataset, loader.batch_sampler], set()):
         held.add(array)
-    return {"in memory": held.summary} | in_worker(loader)
+    if not (readings := in_worker(loader, count)):
+        return {"in memory": held.summary}
+    # What is drawn afresh at each read is left out. So a label counts, even where its image does not.
+    once, first, *again = readings
+    repeated = {name: each for name, each in first.items() if all(other.get(name) == each for other in again)}
+    return {"in memory": held.summary} | once | repeated
 
 
 def arrays_in(value: Any, seen: set[int]) -> Iterator[Any]:
@@ -100,82 +140,100 @@ def arrays_in(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from arrays_in(each, seen)
 
 
-class Samples:
-    """A data set of one entry."""
+class Readings:
+    """A data set whose entries after the first each sketch the same samples, spread over the loader's data."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
-        self.fetcher = fetcher
+    def __init__(self, loader: Loader, count: int) -> None:
+        self.loader = loader
+        self.size = size = len(loader.dataset)  # type: ignore[arg-type]
+        stride = next(n for n in range(int(0.618 * size), size + 2) if math.gcd(n, size) == 1)
+        self.indices = [number * stride % size for number in range(1, 1 + max(SAMPLES, min(count, size)))]
 
-    def __getitem__(self, _: int) -> dict[str, Summary | str]:
-        """Empty for a data set that does not repeat itself."""
-        dataset = self.fetcher.dataset
-        spread = np.unique(np.linspace(0, len(dataset) - 1, FEWEST_SAMPLES, dtype=int)).tolist()
-        first = content(self.read(spread))
-        if content(self.read(spread)) != first:
-            return {}
-        found: dict[str, Summary | str] = {"spread": hashlib.sha256(first).hexdigest()[:16]}
-        deadline = time.monotonic() + MOMENT_SECONDS * (not is_all_in_memory(dataset))
-        stride = next(n for n in range(int(0.618 * len(dataset)), len(dataset) + 2) if math.gcd(n, len(dataset)) == 1)
-        samples = Sketch()
-        for count in range(1, len(dataset) + 1):
-            sample = self.read([count * stride % len(dataset)])
-            if count <= 64 and content(self.read([count * stride % len(dataset)])) != content(sample):
-                return {}
-            for leaf in leaves(sample):
-                samples.add(leaf)
-            if count.bit_count() == 1 or count == len(dataset):
-                found[str(count)] = samples.summary
-            if count >= FEWEST_SAMPLES and time.monotonic() > deadline:
-                break
-        return found
+    def __getitem__(self, reading: int) -> Sketches:
+        if reading == 0:
+            spread = np.unique(np.linspace(0, self.size - 1, 8, dtype=int)).tolist()
+            digest = hashlib.sha256(content(self.read(spread))).hexdigest()[:16]  # all that formats 2 and 3 have
+            order = list(itertools.islice(self.loader.batches((0,)), 4))
+            return {"spread": digest, "order": (zlib.crc32(content(order)), 0, 0)}
+        sketches = defaultdict[str, Sketch](Sketch)
+        whole = min(8, self.size)
+        for count, index in enumerate(self.indices, 1):
+            fetched = self.read([index])
+            if count <= whole:
+                sketches[str(whole)].add_leaves(fetched)
+            for name, part in parts("sample", fetched[0] if type(fetched) is list and len(fetched) == 1 else fetched):
+                sketches[name].add_leaves(part)
+            with contextlib.suppress(Exception):  # it may need several samples, or a GPU
+                for name, part in parts("collated", self.loader.fetcher.collate(fetched)):
+                    sketches[name].add_leaves(part)
+        return {name: each.summary for name, each in sketches.items()}
 
     def read(self, indices: list[int]) -> Any:
         reseed(0)
-        return self.fetcher.fetch(indices)
+        return self.loader.fetcher.fetch(indices)
 
 
-def is_all_in_memory(dataset: Any) -> bool:
-    return is_all_in_memory(dataset.dataset) if type(dataset) is Subset else type(dataset) in (TensorDataset, Tensor)
+def parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Such as an image and its label. A long list, or one within a part, is a part itself."""
+    if isinstance(value, tuple | list) and len(value) < 10 and "." not in name:
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from parts(f"{name}.{key}", each)
+    else:
+        yield name, value
 
 
 def repeats_itself(loader: Loader) -> bool:
     """When it is asked again, with the same seeds."""
-    try:
-        return bool(Samples(loader.fetcher)[0])
-    except Exception:  # it can be read only in a worker, or has other keys than numbers
-        return True
+    readings = in_worker(loader, SAMPLES)[1:]
+    return all(each == readings[0] for each in readings)
 
 
-def in_worker(loader: Loader) -> dict[str, Summary | str]:
+def in_worker(loader: Loader, count: int) -> list[Sketches]:
     """Forked, since reading may change a data set: it may draw from its own generator, or open a file.
 
     Empty where a worker cannot read the samples, as when they lie on a GPU or have other keys than numbers.
     """
-    worker: DataLoader = DataLoader(
-        Samples(loader.fetcher),  # type: ignore[arg-type]
-        batch_size=None,
-        sampler=[0],
-        collate_fn=unchanged,
-        num_workers=1,
-        worker_init_fn=loader.fetcher.in_worker if loader.num_workers else None,
-        multiprocessing_context="fork",
-        timeout=PATIENCE_SECONDS,
-        generator=torch.Generator(),
-    )
     try:
+        worker: DataLoader = DataLoader(
+            Readings(loader, count),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=range(1 + READINGS),
+            collate_fn=unchanged,
+            num_workers=1,
+            worker_init_fn=loader.fetcher.in_worker if loader.num_workers else None,
+            multiprocessing_context="fork",
+            timeout=PATIENCE_SECONDS,
+            generator=torch.Generator(),
+        )
         with warnings.catch_warnings(action="ignore"):
-            return list(iter(worker))[0]
+            return list(iter(worker))
     except Exception:  # a fault of the data set shows in training, with its own traceback
-        return {}
+        return []
 
 
-def differ(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """As far as both have looked. The exact digest counts only where one of them has nothing else."""
+def differences(ours: Sketches, theirs: Sketches) -> list[str]:
+    """The sketches that both have, and that differ. The exact digest counts only where one has nothing else."""
     names = ours.keys() & theirs.keys()
     if names == {"spread"}:
-        return ours["spread"] != theirs["spread"]
-    pairs = ((ours[name], theirs[name]) for name in names - {"spread"})
-    return any(a[0] != b[0] or abs(a[1] - b[1]) > ROUNDING * math.sqrt(a[2] + b[2]) for a, b in pairs)
+        return ["spread"] * (ours["spread"] != theirs["spread"])
+    if "order" in names:  # then both have the parts, which replace format 4's sketch of whole samples
+        names = {name for name in names if not name.isdecimal()}
+    return [name for name in names - {"spread"} if not is_close(ours[name], theirs[name])]
+
+
+def between_launches(ours: list[Sketches], theirs: list[Sketches]) -> set[str]:
+    """Which of "samples" and "collated" differ. A sampler may draw another order in each launch."""
+    names = {name for pair in zip(ours, theirs) for name in differences(*pair)} - {"order"}
+    return {"collated" if name.startswith("collated") else "samples" for name in names}
+
+
+def is_close(ours: Summary, theirs: Summary) -> bool:
+    our_checksum, our_projection, our_squares = ours
+    their_checksum, their_projection, their_squares = theirs
+    rounding = ROUNDING * math.sqrt(our_squares + their_squares)
+    return our_checksum == their_checksum and abs(our_projection - their_projection) <= rounding
 
 
 def content(value: Any) -> bytes:

@@ -67,7 +67,7 @@ def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState,
         "schedulers": hashlib.sha256(repr(first_states).encode()).hexdigest()[:16],  # tells what they were built for
         "rates": [some_rates(each, length) for each in state.schedulers() if isinstance(each, LambdaLR)],
         "code": on_main(lambda: code.describe(settings.script)),
-        "data_sketches": on_main(lambda: list(map(data_sketch.sketch, sketched))) if sketched else [],
+        "data_sketches": data_sketch.agreed_sketches(list(sketched)),
     } | secrets.hidden(settings.facts)
 
 
@@ -100,8 +100,10 @@ def compare(settings: Settings, now: Row, state: TrainingState, stored: Row) -> 
     found = config_differences(settings, now["code"], stored)
     if stored["seed"] not in (None, now["seed"]):
         found.append(f"the seed is {now['seed']}, but {stored['seed']} in that run")
-    other_sketch = any(map(data_sketch.differ, now["data_sketches"], stored["data_sketches"]))
-    if other_sketch or now.get("data_digest") != stored["data_digest"]:
+    if (
+        "samples" in data_sketch.between_launches(now["data_sketches"], stored["data_sketches"])
+        or now.get("data_digest") != stored["data_digest"]
+    ):
         found.append(f"{now.get('data', 'the data')} gives other samples than {stored['data'] or 'that run had'}")
     found += differences({name: now["shape"][name] for name in stored["shape"]}, stored["shape"], "in that run")
     for number, (ours, theirs) in enumerate(zip(now["optimizers"], stored["optimizers"]), 1):
