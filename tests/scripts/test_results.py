@@ -105,7 +105,12 @@ def test_the_best_weights_and_an_unfinished_run_are_scored(root, tmp_path):
 def test_classes_go_by_name_and_a_wrong_label_comes_first(root, tmp_path):
     shutil.copytree(root / "photos/test/cat", tmp_path / "new/cat")
     shutil.copy(root / "photos/test/bee/0.png", tmp_path / "new/cat/really-a-bee.png")
-    scores, rows = score(root / "cifar100", tmp_path / "new", tmp_path / "out")
+    # With enough steps for BatchNorm's statistics to settle, or the answers follow the processor's rounding.
+    flags = (
+        "--model compact --image-size 16 --global-batch-size 18 --epochs 60 --score-period 60 --checkpoint-period 60"
+    )
+    train("cifar100", tmp_path / "run", flags, "--data", root / "photos")
+    scores, rows = score(tmp_path / "run", tmp_path / "new", tmp_path / "out")
     assert scores["class_recall"] == {"=ant": None, "bee": None, "cat": 5 / 6}
     assert rows[0]["path"].endswith("really-a-bee.png") and (rows[0]["truth"], rows[0]["prediction"]) == ("cat", "bee")
     class_folders(tmp_path / "new", ["dog"])
