@@ -31,7 +31,7 @@ def build_optimizer(
         groups.append({"params": weights, "weight_decay": args.weight_decay} | rate)
         groups.append({"params": biases_and_scales, "weight_decay": 0.0} | rate)
     has_kernels = any(parameter.ndim == 4 for parameter in model.parameters())
-    if args.optimizer.startswith("muon") and not (has_kernels or hasattr(args, "reader_settings")):
+    if args.optimizer.startswith("muon") and not (has_kernels or getattr(args, "_continued", None)):
         raise UserError(f"--optimizer {args.optimizer} trains convolution kernels, and this model has none. Use adamw.")
     return _named_optimizer(groups, args)
 

@@ -281,10 +281,8 @@ class Parser(argparse.ArgumentParser):
         name = given.get("recipe") or self._recipe_for(given.get("data"))
         if unknown := sorted(self.recipes[name].keys() - known):
             self.error(f"the recipe {name} sets {', '.join(unknown)}, but no flag has that name. Is it misspelt?")
-        by_recipe = {
-            each: self.fallbacks | parsed | row | {"recipe": each} | given for each, row in self.recipes.items()
-        }
-        args = argparse.Namespace(**by_recipe[name], given=sorted(given))
+        values = self.fallbacks | parsed | self.recipes[name] | {"recipe": name} | given
+        args = argparse.Namespace(**values, given=sorted(given))
         if name == "reference" and "batch_size" in given and "global_batch_size" not in given and not args.bitwise:
             args.global_batch_size = None  # a batch for each process, as in the programs that this recipe replaces
         elif (
@@ -294,7 +292,12 @@ class Parser(argparse.ArgumentParser):
 
         # One that a script has replaced has lost its option strings.
         bookkeeping = [action.dest for action in self._bookkeeping if action.option_strings]
-        args._parsing = {"file": self._file, "argv": list(argv), "bookkeeping": bookkeeping, "by_recipe": by_recipe}
+        args._parsing = {
+            "file": self._file,
+            "argv": list(argv),
+            "bookkeeping": bookkeeping,
+            "plain": self.fallbacks | parsed,
+        }
         if args.bitwise and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
         if getattr(args, "order_by", None) and args.group_by:
@@ -314,8 +317,8 @@ def warn_of_idle(args: argparse.Namespace, **needs: str | None) -> None:
 
 def adapt(args: argparse.Namespace, values: dict[str, Any]) -> None:
     """Changes a recipe's values to suit the data. Flags that were given stay, and so does what a stored run had."""
-    if "reader_settings" not in args:
-        vars(args).update({name: value for name, value in values.items() if name not in args.given})
+    fixed = {*args.given, *getattr(args, "_kept", ())}
+    vars(args).update({name: value for name, value in values.items() if name not in fixed})
 
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,8 +5,8 @@ It uses only what any script can: the accelerator's public arguments and methods
 
 import atexit
 import gc
-import json
 import math
+import zlib
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,9 +19,9 @@ from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
-from common import Accelerator, options, pretrained
-from common.accelerator import formats, join_processes, on_main, stored_runs, tune_gpus
-from common.data import Data, Split
+from common import Accelerator, continuing, options, pretrained
+from common.accelerator import join_processes, tune_gpus
+from common.data import Data, Split, decisions
 from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
 
@@ -39,14 +39,19 @@ def accelerator_arguments(
     atexit.register(gc.freeze)  # or Python's last collection walks all of torch's objects, for about a second
     if torch.cuda.is_available():
         tune_gpus(args.bitwise)
-    vars(args).update(on_main(lambda: _stored_options(args)))
-    if not args.global_batch_size and args.batch_size:
-        args.global_batch_size = args.batch_size * PartialState().num_processes
-    return {
+    which_run = {
         "run_dir": args.output_dir,
         "config": options.experiment(args) | _local_paths(args),
+        "may_change": _may_change(args),
         "allow_changed_model": args.allow_changed_model,
         "overwrite": args.overwrite,
+    }
+    continuing.take_decisions(args, which_run)
+    if args._continued and pretrained.is_gone(args):  # no other run could begin
+        which_run["run_dir"] = args._continued.folder
+    if not args.global_batch_size and args.batch_size:
+        args.global_batch_size = args.batch_size * PartialState().num_processes
+    return which_run | {
         "best": args.best_by or best,
         "micro_batch": args.batch_size,
         "bitwise": args.bitwise,
@@ -111,11 +116,13 @@ def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple
         raise UserError(
             f"--global-batch-size is {args.global_batch_size}, but the loader's batch size is {batch_size}."
         )
-    if "epochs" not in args.given:
+    if "epochs" in (kept := getattr(args, "_kept", {})):
+        args.epochs = kept["epochs"]
+    elif "epochs" not in args.given:
         factor = math.ceil(min_steps / (args.epochs * len(loader)))
         args.epochs *= factor
-        if factor > 1 and "score_period" not in args.given:
-            args.score_period = max(1, args.epochs // _POINTS)
+        if factor > 1:
+            options.adapt(args, {"score_period": max(1, args.epochs // _POINTS)})
     schedule_steps = args.epochs * len(loader)
     if args.max_steps and "epochs" not in args.given:
         schedule_steps = max(schedule_steps, args.max_steps)
@@ -127,12 +134,10 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
     """Tells the run its flags, which a resume must repeat, and what predict.py needs to know of the data."""
     if getattr(args, "sync_batchnorm", False) and accelerator.device.type == "cpu":
         raise UserError("--sync-batchnorm needs GPUs. Leave it out on CPU.")
-    may_change = set(options.MAY_CHANGE)
-    if not args.output_dir:  # a default folder is a finished result's, which other values of these would not give
-        may_change -= {"batch_size"} if args.schedule == "constant" and not args.warmup else {"batch_size", "epochs"}
     facts = {
         "schedule_steps": schedule_steps,
         "given": args.given,
+        "defaults": continuing.defaults_digest(),
         "best_is_optional": True,  # the data may have no validation split
         "label": args.recipe,
         "description": f"recipe {args.recipe}"
@@ -140,7 +145,7 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
         "train_legend": "train (smoothed labels)" if getattr(args, "label_smoothing", 0) else "train",
     }
     command = [args._parsing["file"], *args._parsing["argv"]]
-    accelerator.describe(flags=options.experiment(args), may_change=may_change, command=command, facts=facts)
+    accelerator.describe(flags=options.experiment(args), command=command, facts=facts)
     if data:
         if args.best_by and data.evaluation[0].name != "validation":
             warn("--best-by has no effect without a validation split, which --val-fraction holds out.")
@@ -150,6 +155,8 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
         card["baseline_answer"] = data.baseline.get("answer")
         files = {"held_out.json": data.held_out_names(), "data.json": data.summary, "model.json": card}
         files["trained_on.json"] = data.trained_on()
+        files["splits.json"] = splits = decisions.encoded([data.train, *data.evaluation])
+        facts["split_digest"] = zlib.crc32(" ".join(each["rows"] for each in splits.values()).encode())
         accelerator.describe(facts=facts, files=files)
 
 
@@ -179,45 +186,9 @@ def _local_paths(args: Namespace) -> dict[str, Path]:
     return {name: Path(value) for name, value in given.items() if name == "data" or isinstance(value, Path)}
 
 
-def _stored_options(args: Namespace) -> dict[str, Any]:
-    """What the command takes from a run that it continues, and must know before the data is loaded."""
-    named = Path(args.output_dir).expanduser() if args.output_dir else None
-    for folder, stored in stored_runs(Path(args._parsing["file"]), named=named):
-        theirs = stored["options"]
-        ours = dict(vars(args))
-        if "reader_settings" in theirs:  # it began under other defaults, and keeps them
-            recipe = args.recipe if "recipe" in args.given else formats.FORMER_RECIPE
-            kept = formats.former_defaults(theirs) | {
-                name: theirs[name] for name in ("batch_size", "global_batch_size")
-            }
-            ours |= args._parsing["by_recipe"].get(recipe, {}) | {"reader_settings": theirs["reader_settings"]}
-            ours |= {name: value for name, value in kept.items() if name in ours and name not in args.given}
-        if theirs.get("script") != args.script or not (named or _is_same_command(args, ours, stored)):
-            continue
-        if "reader_settings" in theirs or _lacks_pretrained_file(args):
-            ours["output_dir"] = str(folder)
-        is_continued = ours["output_dir"] or "world_size" not in stored
-        if is_continued and not ours["global_batch_size"] and ours["batch_size"] == theirs["batch_size"]:
-            ours["global_batch_size"] = stored["global_batch_size"]  # on any number of processes
-        return ours | {"_stored": folder}
-    return {}
-
-
-def _is_same_command(args: Namespace, ours: dict[str, Any], stored: dict[str, Any]) -> bool:
-    theirs = stored["options"]
-    names = options.experiment(args).keys() & theirs.keys() - {"data", "max_steps", "score_period", "best_by", "accept"}
-    if ours["schedule"] == "constant" and not ours["warmup"]:
-        names.discard("epochs")
-    if stored["given"] is None:
-        names -= formats.derived_options(theirs) - set(args.given)
-        defaults = args._parsing["by_recipe"].get(theirs["recipe"], {})
-        if any(theirs[name] not in (None, defaults.get(name)) for name in ("batch_size", "global_batch_size")):
-            return False
-    else:
-        names &= {*args.given, *stored["given"]}
-    same_data = Path(theirs["data"]).resolve() == Path(args.data).resolve()
-    return same_data and all(json.dumps(ours[name], default=str) == json.dumps(theirs[name]) for name in names)
-
-
-def _lacks_pretrained_file(args: Namespace) -> bool:
-    return "pretrained" in args.given and pretrained.is_missing_file(args.pretrained)
+def _may_change(args: Namespace) -> set[str]:
+    """Without a named folder, another micro-batch or a longer schedule is another run from its first step."""
+    if args.output_dir:
+        return options.MAY_CHANGE
+    is_constant = args.schedule == "constant" and not args.warmup
+    return options.MAY_CHANGE - ({"batch_size"} if is_constant else {"batch_size", "epochs"})

@@ -54,6 +54,7 @@ def no_run_left_open():
         if module.Run.open_run:
             module.Run.open_run.close()
         module.Run.abandoned.clear()
+        module.lookup.Launch.finished.clear()
 
 
 @pytest.fixture

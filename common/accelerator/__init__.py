@@ -20,11 +20,14 @@ EXPORTS = {
     "processes.machine": ["available_cores", "bfloat16_hint", "processor_has"],
     "processes.watch": ["end_with_parent", "obey_only_parent"],
     "record.code": ["is_own_file"],
+    "record.lookup": ["runs_to_continue"],
     "record.metrics_log": ["TIMING_NAME", "UNTIMED_STEPS", "Scores"],
-    "record.stored": ["check_model", "read_card", "read_weights", "stored_runs"],
-    "saving.files": ["as_json", "checksum", "lock", "write_whole", "writing"],
+    "record.secrets": ["HIDDEN"],
+    "record.stored": ["check_model", "read_card", "read_weights"],
+    "saving.files": ["as_json", "checksum", "lock", "read_json", "write_whole", "writing"],
     "saving.precision": ["as_saved", "full_float32"],
     "saving.state": ["fingerprint", "weights_fingerprint"],
+    "settings": ["Settings"],
 }
 
 

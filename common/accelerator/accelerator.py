@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import inspect
 import sys
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ from .errors import UserError, banner, refuse_if_any, warn_once
 from .observer import notify
 from .processes import launch
 from .processes.exchange import collectives
-from .record import identity, secrets
+from .processes.group import from_main
+from .record import lookup, secrets
 from .record.metrics_log import RESULTS_KEYS, Logged, Row, plain, with_split
 from .run.evaluation import Evaluations
 from .run.position import Length
@@ -31,84 +34,40 @@ from .run.run import Phase, Run
 from .saving import frames
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
-from .settings import COUNTS, Settings
+from .settings import COUNTS, Arguments, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
 
 
 class Accelerator(accelerate.Accelerator):
-    """Takes Accelerate's own arguments, and:
+    """Takes Accelerate's own arguments, and by keyword those of `settings.Arguments`."""
 
-    run_dir                  the run's folder; by default one under runs/, which another run never shares
-    config                   what makes this run this run; by default the command's arguments
-    may_change               keys of the config that may differ on a resume
-    allow_changed_model      go on with the folder's run although the code differs
-    overwrite                replace a different run in the folder; the same run still resumes
-    best                     "max:NAME" or "min:NAME": the logged score that picks best.safetensors
-    micro_batch              the most samples in one forward pass; the loop's body runs once per micro-batch
-    bitwise                  the same bytes on any number of processes; it needs micro_batch
-    bitwise_threads          threads per process under bitwise
-    allow_unused_parameters  False is a little faster, if every parameter gets a gradient in every step
-    save_every               save every N updates
-    save_every_epochs        and every N epochs
-    save_every_minutes       and when the last checkpoint is this old
-    keep_checkpoints         how many to keep
-    log_every                updates per row of the training loss in metrics.jsonl
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        run_dir: str | Path | None = None,
-        config: Any = None,
-        micro_batch: int | None = None,
-        bitwise: bool = False,
-        save_every: int | None = None,
-        best: str | None = None,
-        may_change: Iterable[str] = (),
-        allow_changed_model: bool = False,
-        overwrite: bool = False,
-        bitwise_threads: int = 1,
-        allow_unused_parameters: bool = True,
-        save_every_epochs: int = 1,
-        save_every_minutes: float = 5.0,
-        keep_checkpoints: int = 3,
-        log_every: int = 20,
-        **kwargs: Any,
-    ) -> None:
-        settings = Settings(
-            run_dir=Path(run_dir).expanduser() if run_dir else None,
-            may_change={may_change} if isinstance(may_change, str) else set(may_change),
-            allow_changed_model=allow_changed_model,
-            overwrite=overwrite,
-            best=best,
-            micro_batch=micro_batch,
-            bitwise=bool(bitwise),
-            bitwise_threads=bitwise_threads,
-            allow_unused_parameters=allow_unused_parameters,
-            save_every=save_every,
-            save_every_epochs=save_every_epochs,
-            save_every_minutes=save_every_minutes,
-            keep_checkpoints=keep_checkpoints,
-            log_every=log_every,
-        )
-        settings.add_to_config(config)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        ours = {each.name: kwargs.pop(each.name) for each in fields(Arguments) if each.name in kwargs}
+        settings = Settings(**ours)
         notify("settings", settings=settings)
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         refuse_if_any(settings.faults() + arguments.faults_in(given), "Accelerator cannot take these arguments:")
-        is_first = not launch.has_accelerator
-        settings.folder = settings.run_dir or identity.first_folder(settings)
+        # A library may make an accelerator to learn the device, on one process and at any time.
+        within_run = bool(Run.open_run and Run.open_run.phase is Phase.LOOPING)
+        is_for_a_run = (settings.run_dir or ours.get("config") is not None) and not within_run
+        is_on_every_process = is_for_a_run or not launch.has_accelerator
+        cpu = arguments.join(given)
+        if is_on_every_process:
+            lookup.Launch.id = from_main(uuid.uuid4().hex)
+        settings.folder = lookup.first_folder(settings, within_run)
+        if is_on_every_process:  # another machine may not see the main one's disk
+            main_folder = from_main(settings.folder)
+            settings.folder = settings.named_folder or main_folder
         settings.logs = str(settings.folder / "logs")
-        super().__init__(**arguments.completed(given, settings.logs))
+        super().__init__(**arguments.completed(given, cpu, settings.logs))
         self._accumulation = self.gradient_state.num_steps
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # or a scheduler counts micro-batches too
         self._start(settings)
-        # A library may make an accelerator to learn the device, on one process and at any time.
-        within_run = Run.open_run and Run.open_run.phase is Phase.LOOPING
-        if is_first or (run_dir or config is not None) and not within_run:
+        if is_on_every_process:
             launch.after_accelerator(self, settings.bitwise, settings.bitwise_threads)
             shared = {name: getattr(settings, name) for name in (*COUNTS, "bitwise", "best", "overwrite")}
-            arguments.refuse_other_configs(settings.config | shared, config)
+            arguments.refuse_other_configs(settings.config | shared, ours.get("config"))
 
     def _start(self, settings: Settings) -> None:
         self._settings = settings

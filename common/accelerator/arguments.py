@@ -27,12 +27,20 @@ def faults_in(arguments: dict[str, Any]) -> list[str]:
     return faults
 
 
-def completed(arguments: dict[str, Any], logs: str) -> dict[str, Any]:
-    """Readies the process, and returns the arguments for Accelerate."""
-    handlers = {type(each): each for each in arguments.get("kwargs_handlers") or []}
-    group = handlers.setdefault(InitProcessGroupKwargs, InitProcessGroupKwargs(timeout=TIMEOUT))
+def handlers_in(arguments: dict[str, Any]) -> dict[type, Any]:
+    handlers: dict[type, Any] = {InitProcessGroupKwargs: InitProcessGroupKwargs(timeout=TIMEOUT)}
+    return handlers | {type(each): each for each in arguments.get("kwargs_handlers") or []}
+
+
+def join(arguments: dict[str, Any]) -> bool:
+    """Readies the process, and returns whether it trains on the CPU."""
     launch.check_tracker(arguments.get("log_with"))
-    cpu = launch.join_processes(group, bool(arguments.get("cpu")))
+    return launch.join_processes(handlers_in(arguments)[InitProcessGroupKwargs], bool(arguments.get("cpu")))
+
+
+def completed(arguments: dict[str, Any], cpu: bool, logs: str) -> dict[str, Any]:
+    """The arguments for Accelerate."""
+    handlers = handlers_in(arguments)
     ddp = handlers.get(DistributedDataParallelKwargs, DistributedDataParallelKwargs(gradient_as_bucket_view=True))
     # Buffers are not sent with every step: the run combines BatchNorm's, and compares the rest.
     handlers[DistributedDataParallelKwargs] = dataclasses.replace(ddp, broadcast_buffers=False)

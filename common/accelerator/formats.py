@@ -17,19 +17,14 @@ from typing import Any
 from .errors import UserError
 from .record import code, secrets
 from .saving.files import checksum, read_json
+from .settings import flag_names
 
 FORMAT_VERSION = 5  # of checkpoints, model.json and results.json
+FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
-# The settings under which today's readers do what each earlier one did.
-THIRD_READER = ["cp1252", "plain_columns", "random_hold_out", "accepts_doubts"]
-READER_SETTINGS = {
-    1: [*THIRD_READER, "words_are_gaps", "guesses"],
-    2: [*THIRD_READER, "words_are_gaps"],
-    3: THIRD_READER,
-}
-FORMER_RECIPE = "reference"  # on any data
-FORMER_DEFAULTS = {"resize": "crop", "dates": False}
-FORMER_RECIPES = {("cifar100", "transfer"): {"image_size": [96, 96]}}
+# The flags under which today's readers parse as those of formats 1 to 3 did.
+FORMER_FLAGS = {"group_by": "none", "encoding": "cp1252"}
+ALIASES = {"total_epochs": "epochs", "mask_column": "label_column"}
 # What the upgrade to format 4 takes out of a copied script, which leaves it the same code.
 UPGRADE_EDITS = rb", run_earlier_template|run_earlier_template\(__file__\)|,\s*keeps_folders=True"
 
@@ -62,9 +57,16 @@ def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoc
         "versions": {},
         "unsaved": [],
         "has_variables": False,
+        "guessed_secrets": None,
+        "asked": {},
+        "given": sorted(given_flags(record)),
+        "place_in_launch": FIRST_IN_LAUNCH,
+        "is_result": "train_seconds" in record,
     }
-    defaults |= dict.fromkeys(["seed", "given", "platform", "planned_epochs", "planned_steps", "schedule_steps"])
-    defaults |= dict.fromkeys(["data", "data_digest", "rates", "ended_early", "has_final_state", "best_step"])
+    defaults |= dict.fromkeys(["seed", "platform", "planned_epochs", "planned_steps", "schedule_steps"])
+    defaults |= dict.fromkeys(
+        ["data", "data_digest", "split_digest", "rates", "ended_early", "has_final_state", "best_step"]
+    )
     if scheduled := record.get("schedule_steps"):
         defaults["planned_steps"] = min(scheduled, record["options"].get("max_steps") or scheduled)
     record = defaults | record | upgraded_origin(record, folder, script)
@@ -88,28 +90,47 @@ def upgraded_card(card: Stored, results: Stored, folder: Path, script: Path) -> 
     defaults: Stored = {"task": task, "layers": [], "output": None, "data_digest": None, "global_batch_size": 32}
     defaults["weights"] = {"step": results.get("steps"), "crc32": None} if card["format_version"] < 3 else None
     defaults |= {name: results[name] for name in ("data_digest", "global_batch_size", "weights") if name in results}
-    return defaults | card | upgraded_origin(card, folder, script)
+    return defaults | card | upgraded_origin(card, folder, script) | {"folder": str(folder)}
 
 
 def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
     """The options and the code."""
     version = record.get("format_version", 1)
-    if version >= 4:
-        return {"code": unredacted(record["code"], folder, script)} if version == 4 else {}
-    options = dict(record.get("flags") or record["options"])
-    if {"script", "recipe"} <= options.keys():
-        options["reader_settings"] = READER_SETTINGS[record.get("reading", 1)]
+    if version > 4:
+        return {}
+    options = upgraded_options(record)
+    if version == 4:
+        return {"options": options, "code": unredacted(record["code"], folder, script)}
     copies = {} if is_shipped(script) else record.get("sources", {})
     modules = {}
     for number, (path, digest) in enumerate(copies.items()):
         copy = folder / "source" / path
-        text = b"lost"
+        found: Stored = {"digest": None, "flags": {}}
         for file in copy, copy.with_stem(f"{copy.stem}-{digest}"):
             with contextlib.suppress(OSError):
-                text = re.sub(UPGRADE_EDITS, b"", file.read_bytes())
+                found = code.digests(re.sub(UPGRADE_EDITS, b"", file.read_bytes()))
         name = path.removesuffix(".py").replace("/", ".") if number else code.SCRIPT
-        modules[name] = {"path": path} | code.digests(text)
+        modules[name] = {"path": path} | found
     return {"options": options, "code": modules}
+
+
+def upgraded_options(record: Stored) -> Stored:
+    """A shipped script's run from before format 4 gains `reader_version`, also if format 4 has gone on with it."""
+    options = dict(record.get("flags") or record["options"])
+    if settings := options.pop("reader_settings", None):
+        options["reader_version"] = 1 if "guesses" in settings else 2
+    elif {"script", "recipe"} <= options.keys() and record.get("format_version", 1) < 4:
+        options["reader_version"] = record.get("reading", 1)
+    if "reader_version" in options:
+        former = FORMER_FLAGS | ({"dates": False} if "target" in options else {"resize": "crop"})
+        options |= {name: value for name, value in former.items() if not options.get(name)}
+    return options
+
+
+def given_flags(record: Stored) -> set[str]:
+    """Formats 2 and 3 noted only the command. Format 1 did not, so only a budget of steps counts as given there."""
+    names = flag_names(record.get("command", "--max-steps").split())
+    return {ALIASES.get(name, name) for name in names}
 
 
 def unredacted(modules: code.Code, folder: Path, script: Path) -> code.Code:
@@ -133,18 +154,6 @@ def is_shipped(script: Path) -> bool:
         ours: Any = importlib.util.find_spec(f"common.scripts.{script.stem}")
         return code.digests(Path(ours.origin).read_bytes()) == code.digests(script.read_bytes())
     return False
-
-
-def former_defaults(options: Stored) -> Stored:
-    """Those that a run from before format 4 took, and that are others today."""
-    former = FORMER_DEFAULTS | FORMER_RECIPES.get((options["script"], options["recipe"]), {})
-    return {name: value for name, value in former.items() if options.get(name, value) == value}
-
-
-def derived_options(options: Stored) -> set[str]:
-    """Those that such a run has stored as its script had worked them out, not as its command had them."""
-    derived = {"model", "mean", "std"} if options.get("pretrained") else set()
-    return derived | ({"epochs"} if options["recipe"] in ("transfer", "table") else set())
 
 
 def unrecorded_files(run: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from common.accelerator import as_json, lock, write_whole
+from common.accelerator import as_json, lock, read_json, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError
 
@@ -117,8 +117,9 @@ def fingerprint(values: Iterable[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def find_any_version(identity: list[Any]) -> Path | None:
-    return next((entry for entry in _home(identity).glob("version-*") if _is_whole(entry)), None)
+def find(identity: list[Any], version: str = "*", digest: str | None = None) -> Path | None:
+    entries = filter(_is_whole, _home(identity).glob(f"version-{version}"))
+    return next((entry for entry in entries if digest in (None, read_json(entry / "index.json")["digest"])), None)
 
 
 def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,33 +36,41 @@ def draw(arrays: Arrays, options: ReadOptions, is_published: bool = False) -> tu
         raise UserError(f"{options.data} has one sample: too few to train on some and evaluate on others.")
     share = max(options.val_fraction or DEFAULT_SHARE, min(DEFAULT_SHARE, options.least_held_out / count))
     order = shuffled(np.arange(count))
-    files = file_names(arrays) if "random_hold_out" not in options.reader_settings else []
+    files = file_names(arrays)
     groups = arrays.get("trait_group")
     if groups is None and options.group_by not in (None, "none"):
         groups = groups_by_name(files, options.group_by or "")
 
     if groups is not None:
         distinct, numbers = np.unique(groups, return_inverse=True)
-        held = by_key(shuffled(np.arange(len(distinct)))[numbers], share, options)
+        held = by_key(shuffled(np.arange(len(distinct)))[numbers], share, options.fold)
         how = f"whole groups by {options.group_by}"
     elif "trait_order" in arrays:
-        held = by_key(arrays["trait_order"], share, options)
+        held = by_key(arrays["trait_order"], share, options.fold)
         how = "a stretch of time" if options.fold else "the latest rows"
     elif files and options.group_by != "none":
         held = join_equal(by_name(files, arrays["targets"], share, options), arrays)
         how = "neighbours by name"
     else:
-        held = by_key(np.argsort(order), share, options)
-        kept_rows, held_rows = order[~held[order]], order[held[order]]
-        if options.strict and arrays["targets"].dtype.kind == "i" and not options.fold:
-            spread_classes(arrays["targets"], kept_rows, held_rows)
-        if is_published or "random_hold_out" in options.reader_settings:
+        kept_rows, held_rows = at_random(arrays, share, not options.fold, options.fold)
+        if is_published:
             return kept_rows, held_rows, "at random"
         held = join_equal(np.isin(np.arange(count), held_rows), arrays)
         how = "at random"
     if not 0 < held.sum() < count:
         raise UserError(f"{options.data} has too few samples or groups to hold out {how}. See --group-by and --fold.")
     return order[~held[order]], order[held[order]], how + (", fold {}/{}".format(*options.fold) if options.fold else "")
+
+
+def at_random(arrays: Arrays, share: float, spreads: bool, fold: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """With `spreads`, both sides get every class that they can."""
+    order = shuffled(np.arange(len(arrays["targets"])))
+    held = by_key(np.argsort(order), share, fold)
+    kept_rows = order[~held[order]]
+    held_rows = order[held[order]]
+    if spreads and arrays["targets"].dtype.kind == "i":
+        spread_classes(arrays["targets"], kept_rows, held_rows)
+    return kept_rows, held_rows
 
 
 def shuffled(rows: np.ndarray) -> np.ndarray:
@@ -88,12 +97,12 @@ def groups_by_name(files: list[str], expression: str) -> np.ndarray:
     return np.array([repr(match.groups() or match[0]) for match in matches if match])
 
 
-def by_key(keys: np.ndarray, share: float, options: ReadOptions) -> np.ndarray:
+def by_key(keys: np.ndarray, share: float, which_fold: Any = None) -> np.ndarray:
     """Those with the largest keys, or a fold's. Samples with the same key stay together."""
     _, ranks, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     before = np.cumsum(sizes) - sizes
-    if options.fold:
-        fold, folds = options.fold
+    if which_fold:
+        fold, folds = which_fold
         return ((before + sizes / 2) * folds // len(keys) == fold - 1)[ranks]
     wanted = len(keys) - max(1, round(len(keys) * share))
     return ranks >= max(1, int(np.abs(before - wanted).argmin()))

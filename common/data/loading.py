@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 from accelerate import PartialState
+from accelerate.utils import gather_object
 
-from common.accelerator import as_json, on_main, once_per_machine, say
-from common.data import baseline, cache, checks, folders, hub, outputs, summary, synthetic
+from common.accelerator import as_json, on_main, once_per_machine, read_json, say
+from common.data import baseline, cache, checks, decisions, folders, hub, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
 from common.data.read_options import ReadOptions
-from common.data.splits import Arrays, Data, Split, _agreed, cut_splits
+from common.data.splits import Arrays, Data, Split, _agreed, cut_splits, trained_on
 from common.errors import UserError, warn
 
 CUTTING = ("val_fraction", "least_held_out", "limit_train", "fold", "accept")  # only a table's scaling follows these
@@ -41,20 +42,36 @@ def load_table(args: Namespace) -> Data:
 
 def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
     """Reads data to score a run on: `card` is its model.json. All splits are whole, and in `evaluation`."""
-    spec = card["spec"]
-    task = card["task"]
-    options = ReadOptions.of(args, spec, is_scoring=True)
-    if task == "classification":
-        stored, record = _images(options, spec["channels"], len(spec["classes"]))
-    else:
-        stored, record = _masks(options) if task == "segmentation" else _table(options)
-    return _whole(options, task, stored, record)
+    options = ReadOptions.of(args, card["spec"], is_scoring=True, run_digest=card["data_digest"])
+    stored, record = _for_model(options)
+    _raise_doubts(options, record)
+    splits = [Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()]
+    return _agreed(Data(options.data, record["spec"], record["digest"], splits[0], splits, task=card["task"]))
 
 
 def as_the_run_cut(data: Data, args: Namespace, card: dict[str, Any]) -> tuple[Split, list[Split]]:
     """The training and evaluation splits of a run's own data, with its hold-out and limits."""
-    stored = {split.name: split.arrays for split in data.evaluation}
-    return cut_splits(stored, ReadOptions.of(args))
+    return decisions.stored_cut(Path(card["folder"]), {split.name: split.arrays for split in data.evaluation}, args)
+
+
+def is_data_of(run: decisions.StoredRun, args: Namespace) -> bool:
+    """Whether --data, read as the run has read it, gives the run's samples."""
+    if args.data == "synthetic" or run.digest.startswith("synthetic"):
+        return run.digest.startswith(args.data)
+    if not run.spec:
+        return True  # the accelerator compares the digests
+    try:
+        digest = _for_model(ReadOptions.of(args, run.spec, is_scoring=True, run_digest=run.digest))[1]["digest"]
+    except UserError:  # it has other columns or classes. Any other fault is met again.
+        digest = UserError.latest = None
+    return all(each == run.digest for each in gather_object([digest]))
+
+
+def _for_model(options: ReadOptions) -> Stored:
+    spec = options.model_spec or {}
+    if "columns" in spec:
+        return _table(options)
+    return _masks(options) if "mask_ids" in spec else _images(options, spec["channels"], len(spec["classes"]))
 
 
 def _images(options: ReadOptions, channels: int, synthetic_classes: int) -> Stored:
@@ -86,50 +103,64 @@ def _generated(options: ReadOptions, stored: dict[str, Arrays], spec: dict[str, 
     return stored, {"spec": spec, "digest": digest, "origins": dict.fromkeys(stored, "generated"), "notes": []}
 
 
-def _cached(options: ReadOptions, identity: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Stored:
+def _cached(options: ReadOptions, kind: list[Any], decode: Callable[[cache.Writer, hub.Source], None]) -> Stored:
     name = options.data
-    unused = {"data": "", "limit_eval": None} | ({} if options.target else dict.fromkeys(CUTTING))
-    identity = [*identity, vars(options) | unused]
+    unused = {"data": "", "limit_eval": None, "run_digest": None} | ({} if options.target else dict.fromkeys(CUTTING))
+    identity = [*kind, vars(options) | unused]
+
+    def as_first_read(place: Any, version: str = "*") -> Path | None:
+        """A run that goes on need not decode its data again."""
+        first = vars(options) | unused | {"model_spec": None, "is_scoring": False}
+        return cache.find([*kind, first, place], version, options.run_digest) if options.run_digest else None
 
     def prepare() -> Path:
         path = Path(name).expanduser()
         if path.exists():
             sources = [path, *classification.label_files(options)]
             version = cache.fingerprint(state for each in sources for state in folders.file_states(each))
-            return cache.find_or_build([*identity, path.resolve()], version, lambda writer: decode(writer, path))
+            entry = as_first_read(path.resolve(), version)
+            return entry or cache.find_or_build([*identity, path.resolve()], version, lambda new: decode(new, path))
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", name) or path.suffix.lower() in folders.TABLE_SUFFIXES:
             raise UserError(f"--data {name}: no such file or folder in {os.getcwd()}. {hub.REMEDY}")
+        if entry := as_first_read(name):
+            return entry
         try:
             source = hub.HubDataset.newest(name)
         except hub.Unreachable:
-            if not (entry := cache.find_any_version([*identity, name])):
+            if not (entry := cache.find([*identity, name])):
                 raise
             warn(f"cannot reach the Hub, so {name} is as it was when last downloaded.")
             return entry
         return cache.find_or_build([*identity, name], source.revision, lambda writer: decode(writer, source))
 
-    stored, record = cache.open_entry(once_per_machine(prepare))
-    options.settle(record["doubts"])
+    return cache.open_entry(once_per_machine(prepare))
+
+
+def _raise_doubts(options: ReadOptions, record: dict[str, Any]) -> None:
+    """Those about a run's own data were settled when it began."""
+    if record["digest"] != options.run_digest:
+        options.settle(record.get("doubts", []))
     for note in record["notes"] * PartialState().is_main_process:
         warn(note)
-    return stored, record
-
-
-def _whole(options: ReadOptions, task: str, stored: dict[str, Arrays], record: dict[str, Any]) -> Data:
-    """Nothing is held out, and one class or split is enough."""
-    splits = [Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()]
-    return _agreed(Data(options.data, record["spec"], record["digest"], splits[0], splits, task=task))
 
 
 def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
     options = ReadOptions.of(args, getattr(args, "_table_spec", None))
+    run = getattr(args, "_continued", None)
+    if run and run.source == args.data:
+        options = ReadOptions.of(args, run.spec or options.model_spec, is_scoring=True, run_digest=run.digest)
     stored, record = read(options)
-    data = _agreed(Data(options.data, record["spec"], record["digest"], *cut_splits(stored, options)))
-    data.task = task
+    _raise_doubts(options, record)
+    folder = run.folder if run and record["digest"] == options.run_digest else None
+    splits = decisions.stored_cut(folder, stored, args) if folder else cut_splits(stored, options)
+    data = _agreed(Data(options.data, record["spec"], record["digest"], *splits, task=task))
     data.seen_before = getattr(args, "_seen_before", data.seen_before)
     _leave_out_seen(data)
     data.summary, data.baseline = on_main(lambda: _inspect(data, options, record))
+    if folder:
+        described, data.seen_before = on_main(lambda: (read_json(folder / "data.json"), trained_on(folder)))
+        data.summary = described if "splits" in described else data.summary
     if getattr(args, "check_data", False):
         on_main(lambda: _write_check(data, args))
         raise SystemExit(0)
@@ -152,8 +183,9 @@ def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> tuple[
     described = summary.describe(data, counts, record.get("origins", {}), record.get("skipped", []))
     say(summary.as_lines(described, data.task))
     warnings = []
-    for finding in checks.findings(data, counts, options):
-        if finding.fatal and options.strict:
+    is_settled = data.digest == options.run_digest
+    for finding in [] if is_settled else checks.findings(data, counts, options):
+        if finding.fatal:
             raise UserError(f"in {options.data}, {finding.text}")
         if finding.accept:
             options.settle([(finding.accept, finding.text)])

@@ -33,7 +33,7 @@ def image_reader(card: Card, size: list[int]) -> Callable[[Path], Any]:
     crop = card["task"] == "classification" and spec.get("resize") != "stretch"
     depth = {
         "pixel_range": spec.get("pixel_range"),
-        "strict": "guesses" not in card["options"].get("reader_settings", ()),
+        "strict": card["options"].get("reader_version") != 1,
     }
     return functools.partial(pictures.read_image, size=size, channels=spec["channels"], crop=crop, **depth)
 
@@ -64,11 +64,11 @@ def read_rows(
     used = card["spec"]["columns"]
     problems: list[str] = []
     options = ReadOptions.of(Namespace(**card["options"] | {"data": str(path)}))
-    options = replace(options, encoding=encoding or options.text_encoding, reader_settings=())
+    options = replace(options, encoding=encoding or options.encoding)
     options = replace(options, accept=[*accept, *(name for name in options.accept if name != "drift")])
     drift = doubts.Drift(used)
     numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
-    for table in cells.read_chunks(path, list(numeric), options.text_encoding):
+    for table in cells.read_chunks(path, list(numeric), options.encoding):
         decimal = table.decimal_mark(decimal)
         typing = columns.Typing(table, decimal, [*missing, *(options.missing or [])], problems)
         typed = {column["name"]: typing.read(column) for column in used}

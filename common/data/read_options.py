@@ -40,40 +40,26 @@ class ReadOptions:
     missing: list[str] | None = None
     dates: bool | None = None
 
-    reader_settings: Any = ()  # how an earlier release read its data, which its runs keep
-    model_spec: dict[str, Any] | None = None  # to score a model, its classes, ranges and columns replace the data's
-    is_scoring: bool = False
+    reader_version: int | None = None  # only of a run from before format 4
+    model_spec: dict[str, Any] | None = None  # a model's classes, ranges and columns replace the data's
+    is_scoring: bool = False  # or going on with a run: nothing is to be held out
+    run_digest: str | None = None  # of the data that the model was trained on
 
     @classmethod
-    def of(cls, args: Namespace, model_spec: Any = None, is_scoring: bool = False) -> "ReadOptions":
+    def of(cls, args: Namespace, model_spec: Any = None, **more: Any) -> "ReadOptions":
         values = {each.name: getattr(args, each.name) for each in fields(cls) if hasattr(args, each.name)}
         is_own_share = "val_fraction" in getattr(args, "given", ["val_fraction"])
-        if not (is_own_share or args.data == "synthetic" or "reader_settings" in values):
+        if not (is_own_share or args.data == "synthetic"):
             values["least_held_out"] = 1000
-        return cls(**values, model_spec=model_spec, is_scoring=is_scoring)
+        return cls(**values, model_spec=model_spec, **more)
 
     @property
-    def strict(self) -> bool:
-        """Whether to ask or refuse, where the first readers guessed."""
-        return "guesses" not in self.reader_settings
-
-    @property
-    def words_are_values(self) -> bool:
-        """Whether NA, None and the like are values in a column of text."""
-        return "words_are_gaps" not in self.reader_settings
-
-    @property
-    def plain_columns(self) -> bool:
-        """Whether columns and labels are taken at face value: no codes, units, row numbers or log scale."""
-        return "plain_columns" in self.reader_settings
-
-    @property
-    def text_encoding(self) -> str | None:
-        """Of a file that is not Unicode."""
-        return self.encoding or ("cp1252" if "cp1252" in self.reader_settings else None)
+    def first_reader(self) -> bool:
+        """Format 1 guessed a deep image's range, and a run of it that is unfinished has not stored its columns."""
+        return self.reader_version == 1
 
     def settle(self, doubts: list[Any]) -> None:
         """Each is a name for --accept, and what is doubted."""
         for name, text in doubts:
-            if name not in self.accept and "accepts_doubts" not in self.reader_settings:
+            if name not in self.accept:
                 raise UserError(f"in {self.data}, {text}\nIf the data is as it seems, go on with --accept {name}")

@@ -180,28 +180,34 @@ def _agreed(data: Data) -> Data:
 
 def trained_on(run: Path) -> np.ndarray:
     """The hashes of the samples that a run has trained on, as far as it has noted them."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, TypeError):
         return np.frombuffer(base64.b64decode(json.loads((run / "trained_on.json").read_bytes())), "<u8")
     return np.zeros(0, np.uint64)
 
 
+def whole_splits(stored: dict[str, Arrays], options: ReadOptions) -> dict[str, Split]:
+    if "train" not in stored:
+        raise UserError(f"{options.data} has no training samples; it has only: {', '.join(stored) or 'nothing'}.")
+    return {name: Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()}
+
+
 def cut_splits(stored: dict[str, Arrays], options: ReadOptions) -> tuple[Split, list[Split]]:
     """Holds out a validation split where one is asked for or nothing else can be scored, and applies the limits."""
-    splits = {name: Split(name, arrays, np.arange(len(arrays["targets"]))) for name, arrays in stored.items()}
-    if "train" not in splits:
-        raise UserError(f"{options.data} has no training samples; it has only: {', '.join(splits) or 'nothing'}.")
+    splits = whole_splits(stored, options)
     train = splits.pop("train")
-    is_published = (len(train), len(splits.get("test", ()))) in PUBLISHED_SIZES and not hold_out.file_names(
-        train.arrays
-    )
+    has_published_sizes = (len(train), len(splits.get("test", ()))) in PUBLISHED_SIZES
+    is_published = has_published_sizes and not hold_out.file_names(train.arrays)
     given = np.concatenate([train.hashes[:0], *(split.hashes for split in splits.values())])
     if hold_out.is_needed(list(splits), options):
         train.rows, held_out, how = hold_out.draw(train.arrays, options, is_published)
         splits["validation"] = Split("validation", train.arrays, held_out, f"held out of train, {how}")
-    if not (is_published or "random_hold_out" in options.reader_settings):
-        train = _without_scored(train, given, options)
+    splits["train"] = train if is_published else _without_scored(train, given, options)
+    return limited(splits, options)
+
+
+def limited(splits: dict[str, Split], options: ReadOptions) -> tuple[Split, list[Split]]:
     evaluation = [_limited(splits[name], options.limit_eval) for name in ("validation", "test") if name in splits]
-    return _limited(train, options.limit_train), evaluation
+    return _limited(splits["train"], options.limit_train), evaluation
 
 
 def _without_scored(train: Split, scored: np.ndarray, options: ReadOptions) -> Split:

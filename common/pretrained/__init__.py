@@ -36,9 +36,10 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     """
     if args.pretrained in (None, "", "none"):
         return None
-    is_gone = is_missing_file(args.pretrained) and hasattr(args, "_stored") and not args.overwrite
-    if is_gone or on_main(lambda: runs.is_of_same_task(args)):
-        return runs.start_from(args, is_gone)
+    if getattr(args, "_continued", None) and is_gone(args):  # the run has its weights and options already
+        return None
+    if on_main(lambda: runs.is_of_same_task(args)):
+        return runs.start_from(args)
     if "sync_batchnorm" not in args:
         raise UserError(f"--pretrained {args.pretrained} is no run of this script.")
     if "model" in args.given and "pretrained" not in args.given and "recipe" not in args.given:
@@ -63,6 +64,12 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     args.model = found
     vars(args).update({name: each for name, each in normalisation.items() if name not in args.given})
     return weights
+
+
+def is_gone(args: Namespace) -> bool:
+    """Under --overwrite a new run may begin, so there it is an error."""
+    source = getattr(args, "pretrained", None)
+    return bool(source) and not args.overwrite and on_main(lambda: is_missing_file(str(source)))
 
 
 def is_missing_file(source: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common import options
 from common.accelerator import on_main, read_card, read_weights, weights_fingerprint
 from common.data import trained_on
 from common.errors import UserError
@@ -41,23 +42,16 @@ def is_of_same_task(args: Namespace) -> bool:
     return (folder / "model.json").exists() and read_card(folder)["task"] == task
 
 
-def start_from(args: Namespace, is_gone: bool) -> Run | None:
-    """Sets the run's options in `args`. If the source is gone, the run that is resumed has all of this already."""
-    folder = args._stored if is_gone else Path(args.pretrained).expanduser()
-    card, seen = on_main(lambda: (read_card(folder), trained_on(folder)))
+def start_from(args: Namespace) -> Run:
+    """Sets the run's options in `args`."""
+    folder = Path(args.pretrained).expanduser()
+    card, args._seen_before = on_main(lambda: (read_card(folder), trained_on(folder)))
     inherited = {name: card["options"][name] for name in INHERITED if name in card["options"] and name in args}
-    if card["task"] == "classification" and not is_gone:
+    if card["task"] == "classification":
         inherited |= {"image_size": card["spec"]["image_size"], "resize": card["spec"].get("resize", "crop")}
-    elif is_gone:
-        inherited |= {name: card["options"].get(name) for name in ("image_size", "resize") if name in args}
-    vars(args).update({name: value for name, value in inherited.items() if name not in args.given})
-    if card["options"].get("starts_from_run") or not is_gone:
-        args.starts_from_run = True
-        args._seen_before = seen
-        args._table_spec = card["spec"] if card["task"] == "regression" else None
-    if is_gone:
-        vars(args).update({name: x for name, x in card["options"].items() if name == "pretrained_checksum"})
-        return None
+    options.adapt(args, inherited)
+    args.starts_from_run = True
+    args._table_spec = card["spec"] if card["task"] == "regression" else None
     run = Run(on_main(lambda: {name: each.clone() for name, each in read_weights(folder, best=False)[0].items()}))
     run.classes = card["spec"].get("classes")
     args.pretrained_checksum = weights_fingerprint(run)  # other weights under the same name make another run

@@ -98,6 +98,7 @@ def gradient_causes(one: Trace, several: Trace) -> list[str]:
     causes.append(
         "a mean of your own over tokens, pixels or weights. Pass their total: accelerator.backward(loss, count=n)."
     )
+    causes.append("ids or an order from a set, which differ in each process that is launched. Use sorted.")
     causes.append("random draws that only some processes make, or from NumPy. Draw from torch, on every process.")
     return [*causes, COMPARES_SAMPLES]
 
@@ -255,7 +256,7 @@ def other_variables(whole: Trace, resumed: Trace) -> Iterator[str]:
 
 
 def after_rerun(finished: Trace, again: Trace) -> Iterator[Finding]:
-    if any(again.steps.values()):
+    if any(steps and again.runs[place.run]["is named"] for place, steps in again.steps.items()):
         yield Finding("it trains again", ["a config or a run_dir that differs each time, as by the time of day."])
     shapes = {
         each.shape for name, each in finished.at_end.items() if name.startswith(WEIGHTS) and hasattr(each, "shape")

@@ -128,6 +128,7 @@ class Tracer:
         self.place = StepId(len(self.trace.runs), run.position.updates)
         about = {"global batch": run.loader.total_batch_size, "resumed from": run.position.updates, "steps": None}
         about |= {"processes": run.prepared.processes, "bitwise": run.prepared.settings.bitwise}
+        about["is named"] = bool(run.prepared.settings.run_dir)
         self.trace.runs.append(about | {"mixed precision": run.record.accelerator.native_amp})
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         outermost = max(number for number, each in enumerate(stack) if each.f_code.co_filename == self.script)

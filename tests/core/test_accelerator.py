@@ -48,6 +48,7 @@ def test_a_config_file_names_the_folder_and_another_value_is_refused(tmp_path):
     fit(Accelerator(config=config), mlp())
     (folder,) = (tmp_path / "runs").iterdir()
     assert results(folder)["options"]["model"] == {"width": 8} and Image.open(folder / "report.png").width == 1400
+    (folder / "results.json").unlink()
     fit(Accelerator(config=config | {"activation": lambda: 0}), mlp())
     assert list((tmp_path / "runs").iterdir()) == [folder]
     assert "lr is 0.2, but 0.1" in refusal(fit, Accelerator(run_dir=folder, config=config | {"lr": 0.2}), mlp())

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -171,14 +172,22 @@ def test_the_best_weights_are_those_of_the_best_validation_score(tmp_path):
 
 
 def test_the_default_folder_follows_the_experiment(in_tmp_path_without_reports):
-    def folders(*flags):
-        for each in flags:
-            script("regression").main(parse("regression", "--limit-train 32 --limit-eval 4 --epochs 1", each))
-        return len(os.listdir("runs"))
+    def resumes(flags, first=""):
+        shutil.rmtree("runs", ignore_errors=True)
+        command = "--limit-train 32 --limit-eval 4 --epochs 3"
+        script("regression").main(parse("regression", command, first))
+        (folder,) = Path("runs").iterdir()
+        rewind(folder.rename(Path("runs/finished")), folder, 4)
+        script("regression").main(parse("regression", command, flags))
+        assert len(list(Path("runs").glob("*/results.json"))) == 2
+        return (folder / "results.json").exists() and results(folder)["resumed_from_step"] == 4
 
-    assert folders("", "--score-period 2", "--best-by min:mae", "--epochs 2 --checkpoint-period 2 --lr 0.001") == 1
-    assert folders("--lr 0.1", "--seed 1", "--schedule cosine", "--schedule cosine --epochs 2", "--max-steps 1") == 6
-    assert folders("--output-dir .") == 6 and os.path.exists("results.json")
+    assert all(
+        map(resumes, ["", "--score-period 2", "--best-by min:mae", "--epochs 4 --checkpoint-period 2 --lr 0.001"])
+    )
+    assert not any(map(resumes, ["--lr 0.1", "--seed 1", "--schedule cosine", "--max-steps 1"]))
+    assert not resumes("--schedule cosine --epochs 4", first="--schedule cosine")
+    assert train("regression", Path(), "--limit-train 32 --limit-eval 4 --epochs 1")["steps"] == 2
 
 
 def test_tensorboard_continues_across_a_resume(tmp_path):

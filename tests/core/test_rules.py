@@ -110,8 +110,9 @@ def test_a_kill_in_the_closing_code_after_max_updates_loses_nothing(tmp_path):
 
 
 def test_a_key_that_may_change_is_recorded_and_keeps_the_default_folder(tmp_path):
-    for epochs in 2, 3:
-        trained(epochs, folder=None, config={"epochs": epochs, "width": 8}, may_change=["epochs"])
+    with pytest.raises(Killed):
+        trained(4, kill_at=8, folder=None, config={"epochs": 4, "width": 8}, may_change=["epochs"])
+    trained(3, folder=None, config={"epochs": 3, "width": 8}, may_change=["epochs"])
     (folder,) = (tmp_path / "runs").iterdir()
     assert results(folder)["options"]["epochs"] == 3 and results(folder)["resumed_from_step"] == 8
     message = refusal(lambda: trained(folder=folder, config={"epochs": 3, "width": 9}))
@@ -237,7 +238,7 @@ def test_secrets_reach_no_file_or_message_and_may_change(tmp_path, monkeypatch, 
         flags = ["--hub_token", secrets["hub_token"], f"--api-key={secrets['api-key']}", "--max_tokens", str(tokens)]
         monkeypatch.setattr(sys, "argv", ["mine.py", *flags, "--pad_token", "[PAD]"])
         config = secrets | {"max_tokens": tokens, "pad_token": "[PAD]"} if given_as == "config" else None
-        trained(folder=None if tokens == 5 else next(tmp_path.glob("runs/*")), config=config, log_with="tensorboard")
+        trained(folder=tmp_path / "runs/mine", config=config, log_with="tensorboard")
 
     (tmp_path / "mine.py").write_text("DEFAULT = 'hf_abcdef'")
     launch(SECRETS)

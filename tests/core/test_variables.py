@@ -124,7 +124,7 @@ def test_the_shipped_scripts_leave_no_batch_in_their_checkpoints(name):
 
 
 @pytest.mark.parametrize("changing", ["noise", "activation"])
-def test_what_cannot_be_restored_stops_the_resume_before_it_trains(changing):
+def test_what_cannot_be_restored_stops_the_resume_before_it_trains(changing, monkeypatch, capsys):
     def script(kill_at=None):
         trainer, activation = Trainer("run", kill_at), torch.relu
         noise = itertools.cycle([1, 2, 3]) if changing == "noise" else [1]
@@ -138,6 +138,9 @@ def test_what_cannot_be_restored_stops_the_resume_before_it_trains(changing):
         script(kill_at=6)
     assert f"\n  {changing} (in " in refusal(script)
     assert max(Path("run").glob("checkpoints/step-*")).name == "step-00000006"
+    monkeypatch.setenv("DDP_RECIPES_CONTINUE", "run")
+    script()
+    assert results(Path("run"))["resumed_from_step"] == 6 and f"not restored: {changing}" in capsys.readouterr().err
 
 
 def test_an_iterator_that_is_kept_across_epochs_is_refused_with_the_rewrite():

@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 from helpers import parse, refusal, train
 
-from common.accelerator import formats
 from common.data import load_table
 from common.data.tables import numbers
 
@@ -196,5 +195,5 @@ def test_a_stored_run_keeps_its_reading_of_na(tmp_path):
         text([["region", "price"], *([["NA", "EU", "AS"][n % 3], str(n)] for n in range(30))])
     )
     args = parse("regression", "--target price --data", tmp_path / "t.csv")
-    args.reader_settings = formats.READER_SETTINGS[2]
+    args.reader_version = 1
     assert load_table(args).spec["columns"][0]["categories"] == ["as", "eu"]

@@ -1,6 +1,5 @@
 """Runs that a release stored still predict and resume. Each release itself, taken from git, stores them."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -12,6 +11,8 @@ import torch
 from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
 from make_runs import EARLY_RUNS, LATER_RUNS, RUNS
 from safetensors.torch import load_file
+
+import common.data.tables.reader  # noqa: F401
 
 RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6", "70eaa4a"
 QUICK = {("68a976f", "table"), ("7c92e79", "grey"), ("0f344a8", "masks"), ("1cfced6", "three_lines")}
@@ -59,8 +60,12 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
     folder, finished = stored_run(release, name, tmp_path, monkeypatch)
     file, flags, source = RUNS[name]
 
+    # Whatever a new run would decide, and however that changes.
+    for function in "hold_out.draw", "tables.reader.fit_spec":
+        monkeypatch.setattr(f"common.data.{function}", None)
+
     def repeat_the_command():
-        script(file).main(script(file).parse_args(words(flags)))
+        script(file).main(script(file).parse_args(words(flags, "--output-dir", folder)))
         assert list(Path("runs").iterdir()) == [folder]
 
     predict(folder, Path(source), Path("again"))
@@ -80,10 +85,9 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
         assert distance(folder, finished) < 0.1 * distance(min(finished.glob("checkpoints/step-*")), finished)
         losses = [[row["loss"] for row in logged(each)] for each in (folder, finished)]
         assert losses[0] == pytest.approx(losses[1], rel=10 * rounding)
-        assert json.loads((folder / "held_out.json").read_text()) == json.loads(
-            (finished / "held_out.json").read_text()
-        )
+        assert contents(folder / "held_out.json") == contents(finished / "held_out.json")
     predict(folder, Path(source), Path("resumed"))
+    assert [each.name for each in folder.glob("replaced-*")] == ["replaced-1-metrics.jsonl"], "only the torn log"
 
 
 PORTS = cases(RELEASES[2:], ["three_lines", "template"]) + cases(RELEASES[4:], ["with_variables"])
@@ -95,9 +99,12 @@ def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
     commands = {"template": [ROOT / "scripts/template.py", "--epochs", "2"]}
     command = [sys.executable, *commands.get(name, [ROOT / f"tests/stored/{name}.py"])]
     if name == "template":
+        command += ["--output-dir", folder]
         assert "already finished" in run(command, tmp_path / "log")
+    else:  # these name no folder
+        monkeypatch.setenv("DDP_RECIPES_CONTINUE", str(folder))
     step = replace(folder, Path("unfinished"))
-    run(command, tmp_path / "log")
+    assert "Warning" not in run(command, tmp_path / "log")
     assert results(folder)["resumed_from_step"] == step and list(Path("runs").iterdir()) == [folder]
     for file in "model.safetensors", "metrics.jsonl":
         assert contents(folder / file) == contents(finished / file)

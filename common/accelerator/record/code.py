@@ -75,6 +75,10 @@ def digests(text: bytes) -> dict[str, Any]:
         return {"digest": digest(text), "flags": {}}
 
 
+def declared_flags(modules: Code) -> set[str]:
+    return {name for module in modules.values() for name in module["flags"]}
+
+
 def declared_flag(node: ast.expr) -> str | None:
     if not isinstance(node, ast.Call) or not ast.unparse(node.func).endswith(("add_argument", "flag", "add")):
         return None

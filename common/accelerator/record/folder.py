@@ -1,6 +1,7 @@
 """The run's folder, which only the main process touches: who may use it, and what a run leaves there."""
 
 import contextlib
+import fcntl
 import json
 import time
 from pathlib import Path
@@ -51,32 +52,51 @@ class RunFolder:
         """It stops at a run that cannot be read, which may well be the one that is asked for."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.lock_file = (self.path / ".lock").open("a")
+            if not self.take_lock(time.monotonic() + LOCK_PATIENCE_SECONDS):
+                raise UserError(f"{self.path} is in use by another job. Wait for it, or choose another folder.")
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while not lock(self.lock_file, wait=False):
-            if time.monotonic() > deadline:
-                raise UserError(f"{self.path} is in use by another job. Wait for it, or choose another folder.")
-            time.sleep(0.1)
         results = self.results()
         folder, progress = checkpoint.newest(self.checkpoints, is_needed=not results) or (None, None)
         if (results or progress or self.starts()) and not self.own.record.exists():
             self.own.adopt(formats.unrecorded_files(self.path))
         return ResumePoint(folder, progress, results)
 
+    def take_lock(self, deadline: float) -> bool:
+        self.lock_file = (self.path / ".lock").open("a")
+        while not lock(self.lock_file, wait=False):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
+
     def release(self) -> None:
-        if self.lock_file:
+        if self.lock_file and not self.lock_file.closed:
+            with contextlib.suppress(OSError):  # closing is not enough while a loader's worker has the file too
+                fcntl.flock(self.lock_file, fcntl.LOCK_UN)
             self.lock_file.close()
 
-    def refuse_if_in_other_use(self) -> None:
+    def is_in_use(self, deadline: float) -> bool:
+        try:
+            return not self.take_lock(deadline)
+        except OSError:  # `claim` says why
+            return False
+        finally:
+            self.release()
+
+    def is_finished(self) -> bool:
+        """Also if the script has since put results of its own there."""
+        with contextlib.suppress(OSError), self.results_file.open("rb") as file:
+            return b'"format_version"' in file.read(32) or bool(read_json(self.card).get("weights"))
+        return False
+
+    def refuse_if_in_other_use(self, overwriting: str) -> None:
         """Such a folder was probably named by mistake."""
         paths = self.weights, self.best, self.card, self.results_file, self.starts_file, self.log, self.report
         if not (self.own.entries or self.starts()):
             refuse_if_any(
                 [str(path) for path in paths if path.exists()],
-                "these files are in the way. Choose another folder, or pass --overwrite (overwrite=True), which keeps "
-                "them under other names:",
+                f"these files are in the way. Choose another folder, or pass {overwriting}, which renames them:",
             )
 
     def clear(self) -> None:
@@ -100,7 +120,8 @@ class RunFolder:
         return results
 
     def starts(self) -> list[Row]:
-        return read_json(self.starts_file).get("starts", [])
+        starts = read_json(self.starts_file).get("starts")
+        return [each for each in starts if isinstance(each, dict)] if isinstance(starts, list) else []
 
     def history(self, progress: Row | None = None) -> list[Row]:
         """The log, or as it was when a checkpoint was saved."""

@@ -4,10 +4,7 @@ import builtins
 import contextlib
 import hashlib
 import inspect
-import itertools
-import json
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -21,23 +18,26 @@ from ..processes.group import on_main
 from ..run.position import Length
 from ..run.prepared import Prepared
 from ..saving.state import TrainingState
-from ..settings import Settings, differences
+from ..settings import CONTINUE, Settings, differences
 from . import code, provenance, secrets
 from .folder import ResumePoint
 from .metrics_log import Row, plain
-from .stored import stored_runs
 
 # These choose an implementation, which may follow the device.
 NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
-IF_REPAIRED = (
-    "If the edit is a repair, go on with --allow-changed-model (allow_changed_model=True). "
-    "To start again in its place, pass --overwrite (overwrite=True)"
-)
+SET_ORDER = "ids or an order from a set differ in each launch, so use sorted"
 
 
 class Differences(NamedTuple):
-    code: list[str]
     other: list[str]
+    code: list[str]  # an edit may be a repair, which only the user knows
+    unknown: list[str]  # what the run has not kept, or may not keep
+
+    def is_other_run(self, settings: Settings) -> bool:
+        return bool(self.other or self.code and not settings.allows_edits)
+
+    def is_same_run(self, settings: Settings) -> bool:
+        return not self.other and (settings.allows_edits or not (self.code or self.unknown))
 
 
 def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState, loader: Loader, length: Length) -> Row:
@@ -66,6 +66,9 @@ def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState,
         "optimizers": [describe_optimizer(each) for each in state.optimizers],
         "schedulers": hashlib.sha256(repr(first_states).encode()).hexdigest()[:16],  # tells what they were built for
         "rates": [some_rates(each, length) for each in state.schedulers() if isinstance(each, LambdaLR)],
+        # The config as the command had it, where `describe` has changed it.
+        "asked": {name: value for name, value in settings.first_config.items() if value != settings.config[name]},
+        "guessed_secrets": settings.guessed_secrets(),
         "code": on_main(lambda: code.describe(settings.script)),
         "data_sketches": data_sketch.agreed_sketches(list(sketched)),
     } | secrets.hidden(settings.facts)
@@ -96,39 +99,57 @@ def precision(accelerator: Accelerator) -> str:
 
 
 def compare(settings: Settings, now: Row, state: TrainingState, stored: Row) -> Differences:
-    """`stored` is a checkpoint's progress, or a finished run's results."""
-    found = config_differences(settings, now["code"], stored)
+    """`stored` is a checkpoint's progress, a finished run's results, or a start."""
+    found = compare_command(settings, now["code"], stored)
     if stored["seed"] not in (None, now["seed"]):
-        found.append(f"the seed is {now['seed']}, but {stored['seed']} in that run")
-    if (
-        "samples" in data_sketch.between_launches(now["data_sketches"], stored["data_sketches"])
-        or now.get("data_digest") != stored["data_digest"]
-    ):
-        found.append(f"{now.get('data', 'the data')} gives other samples than {stored['data'] or 'that run had'}")
-    found += differences({name: now["shape"][name] for name in stored["shape"]}, stored["shape"], "in that run")
+        found.other.append(f"the seed is {now['seed']}, but {stored['seed']} in that run")
+    sketches = data_sketch.between_launches(now["data_sketches"], stored["data_sketches"])
+    if now.get("data_digest") != stored["data_digest"]:
+        found.other.append(f"{now.get('data', 'the data')} gives other samples than {stored['data'] or 'that run had'}")
+    elif "samples" in sketches:
+        found.other.append(f"the data gives other samples than that run had ({SET_ORDER})")
+    elif stored["split_digest"] not in (None, now.get("split_digest")):
+        found.other.append("the hold-out is another than in that run")
+    elif "collated" in sketches and now["platform"] == stored["platform"]:  # padding may follow the precision
+        found.code.append(f"collate_fn gives other batches than in that run ({SET_ORDER})")
+    found.other.extend(
+        differences({name: now["shape"][name] for name in stored["shape"]}, stored["shape"], "in that run")
+    )
     for number, (ours, theirs) in enumerate(zip(now["optimizers"], stored["optimizers"]), 1):
-        found += optimizer_differences(f"optimizer {number}", ours, theirs)
-    found += scheduler_differences(now, state, stored)
-    if "world_size" in stored and (hasattr(builtins, "__IPYTHON__") or not settings.script.is_file()):
-        found.append("there is no script file, as in a notebook, so nothing says that the code is the same")
-    edits = provenance.layer_changes(state.models, stored["layers"])
-    edits += [f"{file} has been edited" for file in code.edited(now["code"], stored["code"], settings.script)]
-    return Differences(edits, found)
+        found.other.extend(optimizer_differences(f"optimizer {number}", ours, theirs))
+    found.other.extend(scheduler_differences(now, state, stored))
+    if not found.other:
+        found.code[:0] = provenance.layer_changes(state.models, stored["layers"])
+    return found
 
 
-def config_differences(settings: Settings, modules: code.Code, stored: Row) -> list[str]:
-    """A flag that the script has gained contradicts no run, unless it is given."""
+def compare_command(settings: Settings, modules: code.Code, stored: Row) -> Differences:
+    """The config and the code, which are known before the data is."""
+    found = Differences([], [], [])
     ours = settings.binding(settings.config)
     theirs = settings.binding(stored["options"])
-    flags = settings.flags.union(*(module["flags"] for module in modules.values()))
-    given = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in settings.argv}
-    ours = {name: value for name, value in ours.items() if name in theirs or name not in flags or name in given}
-
-    def spelt(config: Row) -> Row:
-        return {f"--{name.replace('_', '-')}" if name in flags else name: value for name, value in config.items()}
-
+    flags = settings.flags | code.declared_flags(modules)
+    gained = flags - settings.given_flags - theirs.keys()  # such a flag contradicts no run
     hint = "" if settings.flags else " (a key that leaves the result as it is belongs in may_change=)"
-    return differences(spelt(ours), spelt(theirs), f"in that run{hint}")
+    for name in (name for name in ours | theirs if name not in gained):
+        spelt = f"--{name.replace('_', '-')}" if name in flags else name
+        if texts := differences({spelt: ours.get(name)}, {spelt: theirs.get(name)}, f"in that run{hint}"):
+            if secrets.could_be(stored["options"].get(name), settings.config.get(name)):
+                found.unknown.append(f"{spelt} was taken for a secret in that run, so it cannot be compared")
+            else:
+                found.other.extend(texts)
+    guessed = settings.guessed_secrets()
+    stored_guesses = guessed if stored["guessed_secrets"] is None else stored["guessed_secrets"]
+    for name in {name for name, _ in guessed.items() ^ stored_guesses.items()}:
+        if name.partition(".")[0].replace("-", "_") not in settings.may_change:
+            found.unknown.append(f"{name} has changed, and may be either a secret or a setting")
+    lost = [module["path"] for module in stored["code"].values() if module["digest"] is None]
+    found.unknown.extend(f"that run has lost its copy of {file}" for file in lost)
+    edited = code.edited(modules, stored["code"], settings.script)
+    found.code.extend(f"{file} has been edited" for file in edited if file not in lost)
+    if stored["is_result"] and (hasattr(builtins, "__IPYTHON__") or not settings.script.is_file()):
+        found.code.append("there is no script file, as in a notebook, so nothing says that the code is the same")
+    return found
 
 
 def optimizer_differences(name: str, now: Row, before: Row) -> list[str]:
@@ -164,63 +185,21 @@ def scheduler_differences(now: Row, state: TrainingState, stored: Row) -> list[s
     return []
 
 
-def first_folder(settings: Settings) -> Path:
-    """Before the data is known: the newest run with this config and code, or else a new folder."""
-    modules = code.describe(settings.script)
-    for folder, stored in stored_runs(settings.script, settings.runs):
-        is_edited = code.edited(modules, stored["code"], settings.script) and not settings.allow_changed_model
-        if not (is_edited or config_differences(settings, modules, stored)):
-            return folder
-    return new_folder(settings, modules)
-
-
-def choose_folder(settings: Settings, now: Row, state: TrainingState) -> Path:
-    """Among the default folders: this run's, or else a new one."""
-    runs = dict(stored_runs(settings.script, settings.runs))
-    edited: dict[Path, list[str]] = {}
-    for folder, stored in runs.items():
-        found = compare(settings, now, state, stored)
-        if not found.other and now["planned_steps"] >= stored["steps"]:
-            edited[folder] = found.code
-    unfinished = [folder for folder in edited if "world_size" not in runs[folder]]
-    candidates = [folder for folder in edited if not edited[folder]]
-    candidates.sort(key=lambda folder: -runs[folder]["steps"])
-    candidates += unfinished  # an edit may be a repair, which only the user knows
-    candidates += list(edited) * settings.allow_changed_model
-    if not settings.folder_was_read:
-        identity = [now.get(name) for name in ("code", "seed", "shape", "optimizers", "schedulers", "data_digest")]
-        sketches = [each["in memory"] for each in now["data_sketches"]]
-        return candidates[0] if candidates else new_folder(settings, [identity, sketches, now["rates"]])
-    if candidates and candidates[0] != settings.folder and settings.folder not in runs:
-        refuse_if_any(
-            edited[candidates[0]], f"the run in {candidates[0]} is unfinished. {IF_REPAIRED}, and name its folder:"
-        )
-    return settings.folder  # the script may have written there, so it is as if it had named it
-
-
-def new_folder(settings: Settings, identity: Any) -> Path:
-    """Its name follows the run, so that two jobs which begin together do not meet."""
-    text = json.dumps([settings.binding(settings.config), identity], sort_keys=True)
-    stem = "-".join(filter(None, [settings.script.stem, settings.facts.get("label")]))
-    taken = dict(stored_runs(settings.script, settings.runs))
-    folders = (settings.runs / f"{stem}-{code.digest([text, number])[:8]}" for number in itertools.count())
-    return next(folder for folder in folders if folder not in taken)
-
-
-def is_other_run(settings: Settings, found: Differences) -> bool:
-    """Stops, unless it may be replaced."""
-    edits = [] if settings.allow_changed_model else found.code
-    if not settings.overwrite:
-        remedy = (
-            "Repeat its command, name another folder (--output-dir, run_dir=), or pass --overwrite (overwrite=True)"
-        )
-        if not settings.run_dir:
-            remedy = (
-                "The script has used that folder before epochs(). Put what differs into the config, or name a folder"
-            )
-        refuse_if_any(found.other and found.other + edits, f"{settings.folder} holds a different run. {remedy}:")
-        refuse_if_any(edits, f"{settings.folder} holds a different run: its code was another. {IF_REPAIRED}:")
-    return bool(found.other or edits)
+def refuse_unless_same(settings: Settings, found: Differences) -> None:
+    folder = settings.folder
+    doubts = found.code + found.unknown
+    instead = f"name another folder, or pass {settings.overwriting}"
+    if settings.continued:
+        refuse_if_any(found.other, f"{CONTINUE} allows other code, but {folder} holds a different run:")
+    refuse_if_any(
+        found.other and found.other + doubts, f"{folder} holds a different run. Repeat its command, {instead}:"
+    )
+    going_on = f"To go on with it all the same, set {CONTINUE}={folder} for one launch"
+    if not settings.allows_edits:
+        refuse_if_any(found.code and doubts, f"{folder} holds a different run. {going_on}. Otherwise {instead}:")
+        refuse_if_any(found.unknown, f"{folder} may hold a different run. {going_on}. Otherwise name another folder:")
+    if doubts:
+        warn(f"going on with the run in {folder}, although {'; '.join(doubts)}.")
 
 
 def is_finished(settings: Settings, now: Row, earlier: ResumePoint) -> bool:

@@ -1,6 +1,7 @@
 """What a run reads from its folder and writes there. Every process makes the same calls; the main one does the work."""
 
 import contextlib
+import os
 import shutil
 import statistics
 import time
@@ -25,8 +26,9 @@ from ..saving import checkpoint
 from ..saving.outcomes import OutcomeCheck
 from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
+from ..settings import CONTINUE
 from ..steps.losses import COUNT_NEEDED
-from . import code, identity, provenance, secrets
+from . import code, identity, lookup, provenance, secrets
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
 from .metrics_log import VALIDATION, Logged, MetricsLog, Row, Scores, add_up, merged, refuse_unshared
@@ -51,9 +53,12 @@ class Recorder:
         identity.refuse_multiplied_schedule(
             state.schedulers(), length, prepared.processes, self.metadata["schedule_steps"]
         )
-        if not self.settings.run_dir:
+        self.metadata["place_in_launch"] = lookup.place_in_launch(self.settings)
+        if self.settings.continued:
+            os.environ.pop(CONTINUE, None)  # it means one run
+        elif not self.settings.run_dir:
             self.settings.folder_was_read = any(exchange(self.settings.folder_was_read))
-            self.settings.folder = on_main(lambda: identity.choose_folder(self.settings, self.metadata, state))
+            self.settings.folder = on_main(lambda: lookup.choose_folder(self.settings, self.metadata, state))
         self.folder = RunFolder(self.settings.folder)
         self.saver = Saver(self.folder, self.settings.keep_checkpoints)
         self.log = MetricsLog()
@@ -67,6 +72,7 @@ class Recorder:
         with self.releasing_on_failure():
             self.earlier = on_main(lambda: self.claim(length))  # other machines' paths may differ
             self.is_finished = identity.is_finished(self.settings, self.metadata, self.earlier)
+        lookup.Launch.held = self.folder.path
 
     @contextlib.contextmanager
     def releasing_on_failure(self) -> Iterator[None]:
@@ -79,25 +85,35 @@ class Recorder:
     def release(self) -> None:
         futures.wait(self.saver.in_flight)
         self.folder.release()
+        lookup.Launch.held = None
 
     def claim(self, length: Length) -> ResumePoint:
         """What the folder holds of this run."""
         settings = self.settings
+        if settings.continued and not lookup.newest_record(settings.continued, settings.script):
+            raise UserError(f"{CONTINUE} names {settings.continued}, which holds no run.")
         folder, *records = self.folder.claim()
         upgrade = self.folder.path, settings.script, length.batches_per_epoch
-        earlier = ResumePoint(folder, *(each and formats.upgraded_record(each, *upgrade) for each in records))
-        if not earlier.record:
-            if settings.run_dir and not settings.overwrite:
-                self.folder.refuse_if_in_other_use()
+        progress, results = (each and formats.upgraded_record(each, *upgrade) for each in records)
+        if progress and results and not self.folder.own.owns(self.folder.results_file):
+            results = results if self.compare(results).is_same_run(settings) else None  # it may be a stray copy
+        if not (stored := results or progress):
+            if settings.must_go_on:
+                self.folder.refuse_if_in_other_use(settings.overwriting)
             if self.folder.weights.exists():  # of a run that nothing tells of any more, so they are kept
                 self.folder.own.forget()
-            return earlier
-        is_extended = earlier.progress and earlier.results and earlier.progress["steps"] > earlier.results["steps"]
-        same_length = earlier.results and earlier.results["planned_steps"] == self.metadata["planned_steps"]
-        stored = earlier.results if earlier.results and (same_length or not is_extended) else earlier.record
-        if identity.is_other_run(settings, identity.compare(settings, self.metadata, self.state, stored)):
             return ResumePoint()
-        return earlier
+        is_extended = progress and results and progress["steps"] > results["steps"]
+        if is_extended and stored["planned_steps"] != self.metadata["planned_steps"]:
+            stored = progress
+        found = self.compare(stored)
+        if settings.run_dir and not settings.must_go_on and found.is_other_run(settings):
+            return ResumePoint()
+        identity.refuse_unless_same(settings, found)
+        return ResumePoint(folder, progress, results)
+
+    def compare(self, stored: Any) -> identity.Differences:
+        return identity.compare(self.settings, self.metadata, self.state, stored)
 
     @property
     def first_step(self) -> int:

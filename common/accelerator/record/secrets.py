@@ -6,6 +6,7 @@ such as `key`. That last one is a guess, so a run keeps a digest of it, and asks
 
 import argparse
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -105,9 +106,15 @@ def put_back(saved: Any, live: Any) -> Any:
     return saved
 
 
-def with_wildcards(text: str) -> str:
+def could_be(stored: Any, value: Any) -> bool:
+    """Whether the two are alike wherever the stored one is not hidden."""
+    pattern = with_wildcards(json.dumps(stored, sort_keys=True), wildcard='[^"]*')
+    return bool(re.fullmatch(pattern, json.dumps(value, sort_keys=True)))
+
+
+def with_wildcards(text: str, wildcard: str = ".*?") -> str:
     """A pattern for what a text may have been before its secrets were hidden."""
-    return ".*?".join(map(re.escape, text.split(HIDDEN)))
+    return wildcard.join(map(re.escape, text.split(HIDDEN)))
 
 
 def secret_by_name(name: str, text: str) -> Secret | None:

@@ -1,9 +1,6 @@
-"""Reading a run's folder without taking it over: for finding a run, and for the tools that use one."""
+"""Reading a run's folder without taking it over, for the tools that use a run."""
 
-import glob
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -20,19 +17,6 @@ from .folder import RunFolder
 from .metrics_log import Row
 
 OUTPUT_TOLERANCE = 2e-3  # of its size: another device rounds otherwise
-
-
-def stored_runs(script: Path, runs: Path = Path("runs"), named: Path | None = None) -> Iterator[tuple[Path, Row]]:
-    """The newest record of the named folder, or of each default one, the newest first. Nothing is locked or checked."""
-    defaults = (each for each in runs.glob(f"{glob.escape(script.stem)}-*") if re.search(r"-[0-9a-f]{8}$", each.name))
-    paths = [named] if named else sorted(defaults, key=lambda each: -each.stat().st_mtime)
-    for path in paths:
-        folder = RunFolder(path)
-        names = [f"checkpoints/{each.name}/progress.json" for each in checkpoint.newest_first(folder.checkpoints)]
-        contents = (read_json(path / name) for name in ["results.json", *names])
-        records = [each for each in contents if {"steps", "options"} <= each.keys()]
-        if records:
-            yield path, formats.upgraded_record(max(records, key=lambda each: each["steps"]), path, script)
 
 
 def read_card(run: Path, script: Path = Path()) -> Row:

@@ -29,6 +29,7 @@ from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..processes.rank_sync import RankSync
 from ..processes.watch import STOPPED_STATUS, watch
+from ..record import lookup
 from ..record.metrics_log import UNTIMED_STEPS, Row
 from ..record.recorder import Recorder
 from ..saving import frames
@@ -75,7 +76,7 @@ class Run(Loop):
         self.record = Recorder(accelerator, self.prepared, state, loader, length)
         self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
         with self.record.releasing_on_failure():
-            self.variables = Variables(state, self.prepared.loaders)
+            self.variables = Variables(state, self.prepared.loaders, bool(self.prepared.settings.continued))
             resume = self.restore()
             self.epoch = Epoch(self, length.epoch_number(self.position), resume)
             self.steps = self.make_steps(accelerator)
@@ -244,6 +245,7 @@ class Run(Loop):
             final = None if self.is_saved else self.checkpoint(is_final=True)
             self.record.finish(self.record.results(ended_early) | {"has_variables": self.has_variables}, final)
         self.close()
+        lookup.Launch.finished.append(lookup.config_digest(self.prepared.settings))
         if any(exchange(watch.take_request())):  # nobody goes on until the folder is free
             raise SystemExit(STOPPED_STATUS)
         if self.prepared.settings.best:

@@ -20,10 +20,11 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from ..batches.loader import Loader
-from ..errors import refuse_if_any
+from ..errors import a_few, refuse_if_any, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import from_main
 from ..record import secrets
+from ..settings import CONTINUE
 from . import frames, values
 from .state import TrainingState, fingerprint, map_tensors
 
@@ -38,8 +39,9 @@ AT_START, AT_BATCH_LOOP, LATER = range(3)  # since when a variable has held the 
 
 
 class Variables:
-    def __init__(self, state: TrainingState, loaders: list[Loader]) -> None:
+    def __init__(self, state: TrainingState, loaders: list[Loader], may_be_lost: bool) -> None:
         self.state = state
+        self.may_be_lost = may_be_lost
         self.epoch_frames: dict[FrameType, int] = {}  # with the line of the loop
         self.batch_frames: list[FrameType] = []
         self.at_start: dict[Key, Any] = {}  # signatures
@@ -207,10 +209,13 @@ class Variables:
         lost = {key: text for key, text in self.stored["objects"].items() if signatures.get(key) != text}
         lost |= {key: values.ITERATOR for key in self.stored["iterators"] if key in signatures}
         problems = [f"{'.'.join(map(str, key[1:]))} (in {key[0]}) was {text}" for key, text in lost.items()]
+        problems = sorted({problem for theirs in exchange(problems) for problem in theirs})
+        if problems and self.may_be_lost:
+            return warn_once(f"going on, although these variables are not restored: {a_few(problems)}.")
         refuse_if_any(
-            sorted({problem for theirs in exchange(problems) for problem in theirs}),
+            problems,
             "training had changed these variables, and they cannot be restored. Derive each from the epoch or from "
-            "accelerator.updates, or give it a state_dict. Then go on with allow_changed_model=True:",
+            f"accelerator.updates, or give it a state_dict. Then go on by setting {CONTINUE} to the run's folder:",
         )
 
     def adopt(self, by_rank: list[Saved]) -> None:

@@ -15,7 +15,6 @@ from common.data.read_options import ReadOptions
 from common.errors import UserError, a_few, refuse_if_any
 
 Sample = tuple[str, str, File | np.ndarray, int | None]  # split, name, image, label
-MISSPELT = {"cra": "crab"}  # in the Hub's CIFAR-100
 ONE_CLASS = "The classifiers give an image one class; for several, start from scripts/template.py."
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
@@ -78,9 +77,7 @@ def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -
         for row, value in enumerate(rows[options.group_by] if options.group_by in rows.features else [None] * len(rows))
         if options.group_by in first.features
     }
-    is_cifar = len(classes) == 100 and "cloud" in classes and not options.plain_columns
-    spelt = [MISSPELT.get(name, name) for name in classes] if is_cifar else classes
-    return Listing(samples, sum(map(len, splits.values())), spelt, numbered(groups))
+    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups))
 
 
 def numbered(groups: dict[str, Any]) -> dict[str, int]:
@@ -206,7 +203,7 @@ def label_rows(
     from common.data.tables import cells, numbers  # pandas is slow to import
 
     label_column = options.label_column
-    whole = cells.read_whole(table, [label_column] if label_column else [], options.text_encoding)
+    whole = cells.read_whole(table, [label_column] if label_column else [], options.encoding)
     columns = {name: column.to_pandas() for name, column in whole.columns.items()}
     if any(files_named(name, files) for name in columns):
         raise UserError(f"{table} has no header. Add a first line that names the columns, such as: file,label")
@@ -223,8 +220,10 @@ def label_rows(
         raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
     labels = columns[cells.key(label_column or usual[0])]
     gaps = numbers.is_missing(labels)
-    if options.words_are_values and not labels[~gaps].str.fullmatch(cells.NUMBER.pattern).all():
-        gaps = labels.str.strip() == ""
+    known = (options.model_spec or {}).get("classes", [])
+    if not labels[~gaps].str.fullmatch(cells.NUMBER.pattern).all():  # NA may be a class, if a model has it too
+        gaps = gaps & ~labels.str.strip().isin(known) if known else labels.str.strip() == ""
+    by_key = {cells.key(name): name for name in known}
     spelt: dict[str, str] = {}  # a label keeps its first spelling
     for line, name, label, gap, split, group in zip(
         whole.lines.tolist(),
@@ -238,5 +237,6 @@ def label_rows(
             raise UserError(f"{table}, line {line}: the split '{split}' is not train, val or test.")
         plain = cells.without_zero_fraction(folders.clean(label).strip())
         gap = gap and plain.lower() != "none"  # a common name for a class
-        label = spelt.setdefault(cells.key(plain) if options.plain_columns else " ".join(plain.split()), plain)
+        label = spelt.setdefault(" ".join(plain.split()), plain)
+        label = label if label in known else by_key.get(cells.key(label), label)
         yield line, name, "" if gap else label, folders.split_in(split), group.strip()

@@ -16,6 +16,7 @@ from common.data.read_options import ReadOptions
 from common.errors import UserError, a_few, refuse_if_any
 
 MOST_CLASSES = 100_000
+MISSPELT = {"cra": "crab"}  # in the Hub's CIFAR-100
 MUCH_CUT = 0.2  # of a picture; a square from a 4:3 photo loses 0.25
 SIDES = range(96, 225, 32)  # where the size follows the photos
 
@@ -23,7 +24,11 @@ SIDES = range(96, 225, 32)  # where the size follows the photos
 def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: int) -> None:
     with contextlib.ExitStack() as stack:
         listing = list_images(stack, writer, source, options, channels)
-        spec = options.model_spec or {"classes": listing.classes, "image_size": None, "channels": channels}
+        spec = options.model_spec or {
+            "classes": respelt(listing.classes, options),
+            "image_size": None,
+            "channels": channels,
+        }
         if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
             raise UserError(
                 f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
@@ -39,6 +44,11 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: i
             spec["pixel_range"] = measure_range(listing.samples, listing.total)
             store(writer, listing, spec, options)
     writer.close(spec, [])
+
+
+def respelt(classes: list[str], options: ReadOptions) -> list[str]:
+    is_cifar = len(classes) == 100 and "cloud" in classes and not options.first_reader
+    return [MISSPELT.get(name, name) for name in classes] if is_cifar else classes
 
 
 def fitting(listing: listings.Listing, options: ReadOptions) -> dict[str, Any]:
@@ -101,11 +111,12 @@ def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], optio
     scoring = bool(options.model_spec)
     problems = []
     unknown = set()
-    ids = {name: index for index, name in enumerate(spec["classes"])}
-    ids = {listings.MISSPELT.get(name): index for name, index in ids.items()} | ids
+    ids: dict[str, int | None] = {name: index for index, name in enumerate(spec["classes"])}
+    for wrong, right in MISSPELT.items():  # the model and the data may each have either
+        ids = dict.fromkeys([wrong, right], ids.get(wrong, ids.get(right))) | ids
     by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
     pixels = {key: value for key, value in spec.items() if key != "classes"}
-    read = functools.partial(read_sample, pixels, options.strict, len(listing.classes))
+    read = functools.partial(read_sample, pixels, not options.first_reader, len(listing.classes))
     chunk = parallel.chunk_for(spec["image_size"])
     for (split, name, _, label), result in parallel.map_samples(
         read, listing.samples(), listing.total, "Decoding", chunk

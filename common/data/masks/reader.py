@@ -31,6 +31,7 @@ ReadIds = Callable[[File], tuple[np.ndarray, bool]]
 def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     problems: list[str] = []
     images = options.images
+    strict = not options.first_reader
     layout = None
     top = source
     with contextlib.ExitStack() as stack:
@@ -46,12 +47,12 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             "mask_ids": labelling.mask_ids,
             "image_size": options.image_size or default_size(listing[0](), options.longest_side),
             "channels": 3,
-            **({"pixel_range": measure_range(*listing)} if deep and options.strict else {}),
+            **({"pixel_range": measure_range(*listing)} if deep and strict else {}),
         }
         samples, total = listing
         size = spec["image_size"]
         writer.require_room(total * size[0] * size[1] * 5)
-        read = functools.partial(read_sample, size, spec.get("pixel_range"), options.strict, read_ids, labelling)
+        read = functools.partial(read_sample, size, spec.get("pixel_range"), strict, read_ids, labelling)
         for (split, name, *_), arrays in parallel.map_samples(
             read, samples(), total, "Decoding", parallel.chunk_for(size)
         ):
@@ -69,7 +70,7 @@ def survey(
     listing: Listing, top: hub.Source, layout: layouts.Layout | None, options: ReadOptions, writer: Writer
 ) -> tuple[ReadIds, masks.Labelling, bool]:
     """What an id means depends on all the masks, so they are read once before they are decoded."""
-    names, colours, by_id = classes.listed(top, options.text_encoding) if isinstance(top, Path) else ([], {}, {})
+    names, colours, by_id = classes.listed(top, options.encoding) if isinstance(top, Path) else ([], {}, {})
     threshold = options.mask_threshold
     samples, total = listing
     for alpha in False, True:
@@ -90,7 +91,7 @@ def survey(
         )
         labelling = classes.of_scored_model(labelling, named, spec["classes"], spec["mask_ids"], options.ignore_index)
         doubt = doubt if pixels.keys() - {*labelling.mask_ids, masks.VOID} else None
-    if not options.strict:
+    if options.first_reader:
         labelling = labelling if spec else masks.Labelling.choose(id_sets, names, options.ignore_index)
         writer.notes += [doubt] if doubt else []
     elif doubt:

@@ -21,7 +21,7 @@ def key_column(typing: Typing, options: ReadOptions) -> tuple[str, Column] | Non
             return "group", {"name": name, "categories": [], "whole_numbers": True, "words_are_values": True}
         date_format = typing.date_format(name)
         return "order", {"name": name} | ({"date_format": date_format} if date_format else {})
-    if options.group_by or "random_hold_out" in options.reader_settings:
+    if options.group_by:
         return None
     for name in typing.table.columns:
         if column := ordered_dates(typing, name):

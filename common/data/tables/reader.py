@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from common.accelerator import Progress, say
-from common.data import folders, hold_out, hub
+from common.data import decisions, folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
 from common.data.splits import cut_splits
@@ -23,6 +23,7 @@ MOST_NOTES = 8
 LINE = " line"
 KEY = " key"
 
+Spec = dict[str, Any]
 Typed = dict[str, Values]  # by column; "" holds each row's number in its file, LINE its line, and KEY its group or time
 
 
@@ -51,8 +52,9 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
         writer.origins["hold-out"] = f" by {key[1]['name']}"
     if spec is None:
         stored = {split: {"targets": typed[target]} | traits[split] for split, typed in splits.items()}
-        rows = cut_splits(stored, replace(options, limit_eval=None))[0].rows
-        spec = fit_spec(splits["train"], rows, kinds, target_kind, options, notes)
+        cut, fit = (decisions.random_cut, first_readers_spec) if options.first_reader else (cut_splits, fit_spec)
+        rows = cut(stored, replace(options, limit_eval=None))[0].rows
+        spec = fit(splits["train"], rows, kinds, target_kind, notes)
         writer.skipped += sorted(parts[0][1].table.columns.keys() - {target, *(c["name"] for c in spec["columns"])})
         if not spec["columns"]:
             raise UserError(
@@ -129,21 +131,20 @@ def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, 
     kinds: list[Column] = []
     for name in (name for name in first.table.columns if name not in dropped):
         is_numeric = first.is_numeric(name)
-        looks_closer = name not in codes and not options.plain_columns
-        is_code = name in codes or looks_closer and is_numeric and first.has_leading_zeros(name)
-        if looks_closer and "row-numbers" not in options.accept and first.numbers_its_rows(name):
+        is_code = name in codes or is_numeric and first.has_leading_zeros(name)
+        if options.first_reader:
+            kinds.append({"name": name} if is_numeric and name not in codes else {"name": name, "categories": []})
+        elif name not in codes and "row-numbers" not in options.accept and first.numbers_its_rows(name):
             notes.append(f"the column {name} numbers the rows, so it is left out. --accept row-numbers keeps it.")
         elif is_numeric and not is_code:
             kinds.append({"name": name})
         elif not is_code and options.dates and (date_format := first.date_format(name)):
             kinds.append({"name": name, "date_format": date_format})
-        elif looks_closer and not is_code and (unit := first.unit(name)):
+        elif not is_code and (unit := first.unit(name)):
             kinds.append({"name": name, "unit": unit})
         else:
-            kinds.append({"name": name, "categories": []})
-            if options.strict:
-                kinds[-1]["whole_numbers"] = True
-            if options.words_are_values and not is_numeric:
+            kinds.append({"name": name, "categories": [], "whole_numbers": True})
+            if not is_numeric:
                 kinds[-1]["words_are_values"] = True
     return kinds
 
@@ -185,30 +186,34 @@ def joined(pieces: list[Values]) -> Values:
     return union_categoricals(pieces) if isinstance(pieces[0], pd.Categorical) else np.concatenate(pieces)
 
 
-def fit_spec(
-    train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, options: ReadOptions, notes: list[str]
-) -> dict[str, Any]:
+def first_readers_spec(train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, notes: list[str]) -> Spec:
+    fitted = [column for kind in kinds if (column := columns.fit(kind, train[kind["name"]][rows], True, notes))]
+    scaled = columns.scale(target["name"], train[target["name"]][rows])
+    return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
+
+
+def fit_spec(train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, notes: list[str]) -> Spec:
     fitted = []
     for kind in kinds:
         values = train[kind["name"]][rows]
-        if not (column := columns.fit(kind, values, not options.strict, notes)):
+        if not (column := columns.fit(kind, values, False, notes)):
             continue
         if "date_format" in column:
             column["cycles"] = columns.cycles(values)
-        elif "categories" in column and not options.plain_columns:
+        elif "categories" in column:
             column["known_share"] = float((columns.codes(values, column) >= 0).mean())
-        elif not options.plain_columns:
+        else:
             column["range"] = [float(np.nanmin(values)), float(np.nanmax(values))]
         fitted.append(column)
     values = train[target["name"]][rows]
     scaled = columns.scale(target["name"], values) | target
     learnt = (values - scaled["mean"]) / scaled["std"]
-    if doubts.is_skewed(values) and not options.plain_columns:
+    if doubts.is_skewed(values):
         # Only divided, so that float32 keeps the digits of the small ones.
         logarithms = np.log(values / scaled["std"])
         scaled |= {"mean": 0.0, "log": {"mean": float(logarithms.mean()), "std": float(logarithms.std())}}
         learnt = (logarithms - logarithms.mean()) / logarithms.std()
-    if not options.plain_columns and (found := trend(train, rows, fitted, learnt)):
+    if found := trend(train, rows, fitted, learnt):
         scaled["trend"] = found
     return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
 
@@ -242,7 +247,7 @@ def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iter
         for path in paths:
             say(f"Reading {path} ({Path(path).stat().st_size / 1e6:,.1f} MB)")
             try:
-                yield split, cells.read_whole(path, [options.target, *named], options.text_encoding)
+                yield split, cells.read_whole(path, [options.target, *named], options.encoding)
             except cells.NoColumn:
                 if split == "train":
                     raise

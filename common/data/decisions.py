@@ -1,0 +1,103 @@
+"""What a run has decided about its data. It goes on with that, whatever a new run would decide today."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.accelerator import on_main, read_json
+from common.data import hold_out
+from common.data.read_options import ReadOptions
+from common.data.splits import Arrays, Split, cut_splits, limited, trained_on, whole_splits
+
+Cut = tuple[Split, list[Split]]  # training and evaluation
+
+
+class StoredRun(NamedTuple):
+    folder: Path
+    source: str  # what --data is now
+    digest: str
+    spec: dict[str, Any] | None  # its classes and sizes, or its columns. Format 1 wrote them only at its end.
+
+
+def encoded(splits: list[Split]) -> dict[str, Any]:
+    """For splits.json: each split's rows, in their order, and the stored split that they are rows of."""
+    return {
+        split.name: {
+            "of": "train" if split.arrays is splits[0].arrays else split.name,
+            "origin": split.origin,
+            "rows": base64.b64encode(split.rows.astype("<u4").tobytes()).decode(),
+        }
+        for split in splits
+    }
+
+
+def stored_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut:
+    """The splits that the run in `folder` has cut from this very data."""
+    options = ReadOptions.of(args, is_scoring=True)
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        train, *evaluation = (
+            Split(
+                name,
+                stored[each["of"]],
+                np.frombuffer(base64.b64decode(each["rows"]), "<u4").astype(int),
+                each["origin"],
+            )
+            for name, each in on_main(lambda: read_json(folder / "splits.json")).items()
+        )
+        return train, evaluation
+    if options.reader_version:
+        return random_cut(stored, options)
+    return listed_cut(folder, stored, args) or cut_splits(stored, options)
+
+
+def random_cut(stored: dict[str, Arrays], options: ReadOptions) -> Cut:
+    """Formats 1 to 3 held out at random, and format 1 did not mend a hold-out that missed a class."""
+    splits = whole_splits(stored, options)
+    train = splits["train"]
+    if "validation" not in splits and (options.val_fraction or "test" not in splits):
+        share = options.val_fraction or 0.2
+        train.rows, held_out = hold_out.at_random(train.arrays, share, spreads=not options.first_reader)
+        splits["validation"] = Split("validation", train.arrays, held_out, "held out of train, at random")
+    return limited(splits, options)
+
+
+def listed_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut | None:
+    """Format 4 listed the names that it held out and the hashes that it trained on, and kept both in one order.
+
+    None where that leaves doubt: its hashes also cover a run that it started from.
+    """
+
+    def read() -> tuple[Any, Any, np.ndarray]:
+        with contextlib.suppress(OSError, ValueError):
+            return (
+                json.loads((folder / "held_out.json").read_bytes()),
+                read_json(folder / "data.json"),
+                trained_on(folder),
+            )
+        return [], {}, np.zeros(0, np.uint64)
+
+    names, summary, hashes = on_main(read)
+    if not (isinstance(names, list) and names and "splits" in summary) or getattr(args, "starts_from_run", False):
+        return None
+    options = ReadOptions.of(args)
+    splits = whole_splits(stored, options)
+    whole = splits["train"]
+    all_names = whole.names()
+    is_trained = np.isin(whole.hashes, hashes)
+    is_held = np.isin(all_names, names)
+    if len(set(all_names)) < len(all_names):  # the rows of several files
+        is_held &= ~is_trained
+    order = hold_out.shuffled(whole.rows)
+    rows = {"train": order[(is_trained & ~is_held)[order]], "validation": order[is_held[order]]}
+    sizes = summary["splits"]
+    if len(rows["train"]) < sizes["train"] or len(rows["validation"]) != sizes["validation"]:
+        return None
+    train = dataclasses.replace(whole, rows=rows["train"][: sizes["train"]])
+    validation = Split("validation", whole.arrays, rows["validation"], summary["origins"]["validation"])
+    return train, [validation, *limited(splits, options)[1]]
