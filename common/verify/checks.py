@@ -38,6 +38,7 @@ class Trials:
         trials = [
             Launch(self.script, steps / str(size), size, Orders(lockstep=Lockstep(steps, size))) for size in (1, *SIZES)
         ]
+        trials[1].fresh_rank = 1
         self.launch("running on 2 and 3 processes, in lockstep with one that takes each batch whole", *trials)
         return trials
 

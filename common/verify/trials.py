@@ -15,7 +15,7 @@ import socket
 import sys
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ class Launch:
     folder: Path
     processes: int
     orders: Orders = field(default_factory=Orders)
+    fresh_rank: int | None = None  # it gets a new interpreter, for another hash seed than forked processes share
     members: list[Any] = field(default_factory=list)
     failure: str = ""
     traces: list[Trace] = field(default_factory=list)  # by rank
@@ -67,7 +68,7 @@ class Launch:
             listener.bind(("127.0.0.1", 0))
             port = listener.getsockname()[1]
         sys.stdout.flush()
-        self.members = [FORK.Process(target=self.run, args=(rank, port, heartbeat)) for rank in range(self.processes)]
+        self.members = [FORK.Process(target=self.enter, args=(rank, port, heartbeat)) for rank in range(self.processes)]
         for rank, member in enumerate(self.members):
             self.log(rank).write_text("")
             member.start()
@@ -75,16 +76,27 @@ class Launch:
     def log(self, rank: int) -> Path:
         return self.folder / f"output-{rank}"
 
-    def run(self, rank: int, port: int, heartbeat: Any) -> None:
+    def enter(self, rank: int, port: int, heartbeat: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.setsid()  # so that its loader's workers can be ended with it
         log = os.open(self.log(rank), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        if rank != self.fresh_rank:
+            return self.run(rank, port, heartbeat)
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # until it can show its stack
+        (order := self.folder / "fresh").write_bytes(pickle.dumps((replace(self, members=[]), rank, port)))
+        hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
+        code = f"from {__name__} import run_afresh; run_afresh({str(order)!r})"
+        os.execve(sys.executable, [sys.executable, "-P", "-c", code], environment)
+
+    def run(self, rank: int, port: int, heartbeat: Any) -> None:
         sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
         sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
-        faulthandler.register(signal.SIGUSR2, log, all_threads=False)
+        faulthandler.register(signal.SIGUSR2, 2, all_threads=False)
         os.environ.update(self.environment(rank, port))
+        os.environ.pop("DDP_RECIPES_CONTINUE", None)  # it names a real run
         file = self.script.file.resolve()
         sys.argv = [str(file), *self.script.flags_for(self.folder)]
         sys.path[0] = str(file.parent)
@@ -144,6 +156,20 @@ class Launch:
                 os.killpg(member.pid, signal.SIGKILL)
             member.kill()
             member.join()
+
+
+def run_afresh(order: str) -> None:
+    """It ends as a forked process does, without the exit handlers."""
+    launch, rank, port = pickle.loads(Path(order).read_bytes())  # our own file
+    sys.path.insert(0, "")  # the script's folder takes this place
+    status = 0
+    try:
+        launch.run(rank, port, FORK.RawValue("q", 0))
+    except SystemExit as ending:
+        status = 1
+        print(ending.code, file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(status)
 
 
 def run_together(*trials: Launch) -> None:

@@ -17,11 +17,12 @@ from tqdm import tqdm
 from common import Accelerator
 
 faults = set(sys.argv[1:])
+scales = torch.tensor([int(name) for name in set(map(str, range(60)))]).view(6, 10).float().mean(1) / 30
 
 
 class Pairs(torch.utils.data.Dataset):
     def __init__(self):
-        self.points = torch.randn(64, 6)
+        self.points = torch.randn(64, 6) * (scales if "set_in_data" in faults else 1)
         self.generator = np.random.default_rng(0) if "generator" in faults else np.random
 
     def __len__(self):
@@ -57,6 +58,7 @@ count, started, hidden = 0, time.time(), itertools.count().__next__
 for epoch in accelerator.epochs(loader, 3):
     for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
         count = hidden() if "counter" in faults else 0
+        y = y * scales if "set_in_loop" in faults else y
         if "early_draw" in faults and accelerator.is_main_process:
             torch.randint(64, (8,))
         if "contrastive" in faults:

@@ -94,3 +94,9 @@ def test_one_epoch_leaves_the_kills_unchecked(tmp_path):
 def test_a_crash_shows_its_traceback_and_a_hang_its_stacks(tmp_path, fault, shown):
     output = verify(tmp_path, 1, "--patience 15", ROOT / "tests/scripts/flawed.py", fault)
     assert all(each in output for each in shown), output
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("set_in_data", "hold different data"), ("set_in_loop", "from a set")])
+def test_an_order_that_follows_the_hash_seed_fails(tmp_path, fault, cause):
+    output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", fault)
+    assert "FAILS  the same result on 1, 2 and 3" in output and cause in output
