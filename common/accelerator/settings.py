@@ -90,7 +90,7 @@ class Settings(Arguments):
     @property
     def overwriting(self) -> str:
         """As this script's user would ask for it."""
-        return "--overwrite" if self.flags else "overwrite=True"
+        return "--overwrite" if "recipe" in self.flags else "overwrite=True"
 
     def faults(self) -> list[str]:
         faults = []

@@ -7,6 +7,7 @@ such as `key`. That last one is a guess, so a run keeps a digest of it, and asks
 import argparse
 import dataclasses
 import json
+import operator
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -102,7 +103,8 @@ def put_back(saved: Any, live: Any) -> Any:
     if isinstance(saved, str) and HIDDEN in saved and isinstance(live, str | None):
         return live if re.fullmatch(with_wildcards(saved), str(live), re.DOTALL) else saved
     if type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
-        return type(saved)(map(put_back, saved, live))
+        items = list(map(put_back, saved, live))
+        return saved if all(map(operator.is_, items, saved)) else type(saved)(items)
     return saved
 
 
@@ -142,7 +144,7 @@ def replaced(value: Any, name: str, replace: Replace) -> Any:
         return with_entries(value, entries)
     if isinstance(value, list | tuple):
         items = replaced_in_words(value, name, replace)
-        if len(items) == len(value) and all(new is old for new, old in zip(items, value)):
+        if len(items) == len(value) and all(map(operator.is_, items, value)):
             return value
         return tuple(items) if isinstance(value, tuple) else items
     is_record = isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)

@@ -166,7 +166,7 @@ class Variables:
                 same = (since for since in (AT_START, AT_BATCH_LOOP) if self.arrays.get((key, since), int)() is value)
                 return "array", len(tensors) - 1, value.device.type if is_tensor else "numpy", next(same, LATER)
             parts = self.parts_of(value, key, holders)
-            if parts and any(without_secrets(name, key[:2]) is not name for name in parts):
+            if parts and any(isinstance(name, str) and secrets.found_in(name) for name in parts):
                 signatures[key] = "a dict with secrets in its keys"
                 self.changed.add(key)
                 parts = None
