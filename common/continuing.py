@@ -10,6 +10,7 @@ from typing import Any
 from common import data, options
 from common.accelerator import HIDDEN, Settings, checksum, on_main, read_json, runs_to_continue
 from common.data.decisions import StoredRun
+from common.pretrained.runs import has_other_weights
 
 Values = dict[str, Any]
 
@@ -38,6 +39,8 @@ def candidates(args: Namespace, settings: Settings) -> Iterator[tuple[StoredRun,
             continue
         # Reading other data under a run's columns or classes would be slow, and all in vain.
         if not (settings.named_folder or Path(theirs["data"]).resolve() == Path(args.data).resolve()):
+            continue
+        if not settings.must_go_on and has_other_weights(theirs):
             continue
         kept = {name: value for name, value in taken.items() if name not in args.given and HIDDEN not in repr(value)}
         if not args.global_batch_size and args.batch_size != theirs["batch_size"]:  # that is a batch for each process

@@ -42,6 +42,14 @@ def is_of_same_task(args: Namespace) -> bool:
     return (folder / "model.json").exists() and read_card(folder)["task"] == task
 
 
+def has_other_weights(stored_options: dict[str, Any]) -> bool:
+    """Whether the run that a stored one started from has since been replaced."""
+    folder = Path(stored_options.get("pretrained") or "").expanduser()
+    if not (stored_options.get("starts_from_run") and folder.exists()):
+        return False
+    return weights_fingerprint(read_weights(folder, best=False)[0]) != stored_options["pretrained_checksum"]
+
+
 def start_from(args: Namespace) -> Run:
     """Sets the run's options in `args`."""
     folder = Path(args.pretrained).expanduser()

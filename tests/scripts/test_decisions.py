@@ -92,6 +92,16 @@ def test_a_flag_that_is_left_out_or_a_default_from_the_environment_makes_another
 TASK = "\ndef task(): return __import__('os').environ.get('TASK', '1')"
 
 
+def test_a_new_run_under_the_name_of_the_pretrained_one_brings_its_own_columns():
+    for shift in 0, 100:
+        write_table(shift)
+        train("--output-dir first --overwrite --epochs 1")
+        write_table()
+        train("--output-dir further --overwrite --epochs 1 --pretrained first --accept drift")
+        first, further = (json.loads(Path(each, "model.json").read_text())["spec"] for each in ("first", "further"))
+        assert first == further
+
+
 def test_a_resume_decodes_nothing_again(unfinished, monkeypatch):
     monkeypatch.setattr(cache, "Writer", None)
     train()
