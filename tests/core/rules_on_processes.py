@@ -252,6 +252,9 @@ def processes_with_different_data_stop(make):
     for number, loader in enumerate(loaders):
         with pytest.raises(UserError, match="the processes hold different data"):
             fit(make(number), mlp(), loader)
+    (accelerator := make(8)).describe(facts={"data_digest": last})
+    with pytest.raises(UserError, match="the processes hold different data"):
+        fit(accelerator, mlp())
     (accelerator := make(9)).prepare(loaders[3])
     with pytest.raises(UserError, match="the Subset of process"):
         fit(accelerator, mlp())

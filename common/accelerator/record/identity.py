@@ -14,6 +14,7 @@ from .. import formats
 from ..batches import data_sketch
 from ..batches.loader import Loader
 from ..errors import UserError, refuse_if_any, warn
+from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..run.position import Length
 from ..run.prepared import Prepared
@@ -45,6 +46,8 @@ def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState,
     settings = prepared.settings
     samples = len(loader.dataset)  # type: ignore[arg-type]
     first_states = sorted(repr(each.state_dict()) for each in state.schedulers())
+    if len(set(exchange(repr(settings.facts.get("data_digest"))))) > 1:
+        raise UserError(f"{data_sketch.OTHER_DATA} their data_digest differs.")
     sketched = [] if "data_digest" in settings.facts else dict.fromkeys([loader, *prepared.loaders])
     return {
         "script": settings.script.stem,

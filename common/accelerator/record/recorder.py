@@ -103,6 +103,8 @@ class Recorder:
             if self.folder.weights.exists():  # of a run that nothing tells of any more, so they are kept
                 self.folder.own.forget()
             return ResumePoint()
+        if results and not settings.named_folder:
+            raise UserError(f"another run has just finished in {settings.folder}. Run the command again.")
         is_extended = progress and results and progress["steps"] > results["steps"]
         if is_extended and stored["planned_steps"] != self.metadata["planned_steps"]:
             stored = progress
