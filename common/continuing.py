@@ -10,7 +10,7 @@ from typing import Any
 from common import data, options
 from common.accelerator import HIDDEN, Settings, checksum, on_main, read_json, runs_to_continue
 from common.data.decisions import StoredRun
-from common.pretrained.runs import has_other_weights
+from common.pretrained.runs import was_replaced
 
 Values = dict[str, Any]
 
@@ -40,13 +40,13 @@ def candidates(args: Namespace, settings: Settings) -> Iterator[tuple[StoredRun,
         # Reading other data under a run's columns or classes would be slow, and all in vain.
         if not (settings.named_folder or Path(theirs["data"]).resolve() == Path(args.data).resolve()):
             continue
-        if not settings.must_go_on and has_other_weights(theirs):
+        spec = read_json(folder / "model.json").get("spec")
+        if not settings.must_go_on and was_replaced(theirs, spec):
             continue
         kept = {name: value for name, value in taken.items() if name not in args.given and HIDDEN not in repr(value)}
         if not args.global_batch_size and args.batch_size != theirs["batch_size"]:  # that is a batch for each process
             kept.pop("global_batch_size", None)
         source = kept.get("data", args.data)
-        spec = read_json(folder / "model.json").get("spec")
         yield StoredRun(folder, source, stored["data_digest"], spec), kept, settings.must_go_on
 
 

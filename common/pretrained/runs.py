@@ -42,11 +42,13 @@ def is_of_same_task(args: Namespace) -> bool:
     return (folder / "model.json").exists() and read_card(folder)["task"] == task
 
 
-def has_other_weights(stored_options: dict[str, Any]) -> bool:
-    """Whether the run that a stored one started from has since been replaced."""
+def was_replaced(stored_options: dict[str, Any], spec: dict[str, Any] | None) -> bool:
+    """Whether the run that a stored one started from has other weights or columns by now."""
     folder = Path(stored_options.get("pretrained") or "").expanduser()
     if not (stored_options.get("starts_from_run") and folder.exists()):
         return False
+    if spec and "columns" in spec and spec != read_card(folder)["spec"]:
+        return True
     return weights_fingerprint(read_weights(folder, best=False)[0]) != stored_options["pretrained_checksum"]
 
 
