@@ -84,12 +84,6 @@ class RunFolder:
         finally:
             self.release()
 
-    def is_finished(self) -> bool:
-        """Also if the script has since put results of its own there."""
-        with contextlib.suppress(OSError), self.results_file.open("rb") as file:
-            return b'"format_version"' in file.read(32) or bool(read_json(self.card).get("weights"))
-        return False
-
     def refuse_if_in_other_use(self, overwriting: str) -> None:
         """Such a folder was probably named by mistake."""
         paths = self.weights, self.best, self.card, self.results_file, self.starts_file, self.log, self.report

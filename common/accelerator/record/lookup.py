@@ -4,6 +4,7 @@ A default folder is runs/SCRIPT-CONFIG-TAG. CONFIG is a digest of the config, so
 TAG is new for each run, so jobs that begin together do not meet.
 """
 
+import contextlib
 import copy
 import glob
 import itertools
@@ -74,9 +75,16 @@ def is_record(content: Row) -> bool:
     return {"steps", "options"} <= content.keys()
 
 
+def is_finished(folder: Path) -> bool:
+    """Quick, since there may be thousands. A script may have put results of its own in the place of the run's."""
+    with contextlib.suppress(OSError), open(f"{folder}/results.json", "rb") as file:
+        return b'"format_version"' in file.read(32) or bool(read_json(folder / "model.json").get("weights"))
+    return False
+
+
 def unfinished_runs(settings: Settings) -> list[tuple[Path, Row]]:
     """In the default folders of this config, the furthest first."""
-    folders = (each for each in default_folders(settings) if not RunFolder(each).is_finished())
+    folders = (each for each in default_folders(settings) if not is_finished(each))
     runs = [(each, record) for each in folders if (record := newest_record(each, settings.script))]
     return sorted(runs, key=lambda run: (-run[1]["place_in_launch"]["with_its_config"], -run[1]["steps"]))
 
@@ -156,11 +164,11 @@ def choose_folder(settings: Settings, now: Row, state: TrainingState) -> Path:
             return folder
         if stored["steps"]:
             passed_over.append((move_away(settings, folder) if folder == chosen else folder, "an unfinished", found))
-    finished = [each for each in map(RunFolder, default_folders(settings)) if each.is_finished()]
-    newest = max(finished, key=lambda each: each.results_file.stat().st_mtime, default=None)
-    if newest and (results := newest_record(newest.path, settings.script)):
+    finished = filter(is_finished, default_folders(settings))
+    newest = max(finished, key=os.path.getmtime, default=None)
+    if newest and (results := newest_record(newest, settings.script)):
         found = identity.compare(settings, now, state, results)
-        passed_over += [(newest.path, "a finished", found)] * (not found.other)
+        passed_over += [(newest, "a finished", found)] * (not found.other)
     if passed_over:
         say(why_anew(*min(passed_over, key=lambda each: bool(each[2].other))))
     is_taken = chosen.exists() and not settings.folder_was_read
