@@ -34,7 +34,9 @@ LATER_RUNS = {
     "stretched": ("fashion_mnist", f"{BATCHES} --image-size 6 --limit-eval 3 --data frames", "frames"),
     "fold": ("segmentation", f"{BATCHES} --recipe reference --fold 2/3 --data masks", "masks/images"),
 }
-RUNS = EARLY_RUNS | LATER_RUNS
+# Formats 2 and 3 took Cat for cat, and format 2 took NA for no label.
+LABELLED = {"labelled": ("fashion_mnist", f"{BATCHES} --image-size 6 --data frames --labels labels.csv", "frames")}
+RUNS = EARLY_RUNS | LATER_RUNS | LABELLED
 
 
 def call(name, words):
@@ -49,6 +51,8 @@ def write_data():
         save(Path(f"deep/{index % 2}/{index}.png"), noise(index)[..., 0].astype(np.uint16) * 250 + 7)
     for index in range(24):
         save(Path(f"frames/{index % 2}/clip{index // 6}_{index}.png"), noise(index, width=24))
+    rows = (f"clip{n // 6}_{n}.png,{['cat', 'dog', 'Cat', 'NA'][n % 4]}\n" for n in range(24))
+    Path("labels.csv").write_text("file,label\n" + "".join(rows))
     mask_folders(Path("masks"), [stripes(0, 1, 255, 3, width=16 + index) for index in range(10)])
     rows = (f"{n * 0.7:.1f},{'üv'[n % 2]},{n % 3}.0,5,2020-01-{n + 1:02d},{n},{n * n}\n" for n in range(25))
     Path("table.csv").write_text("a,kind,code,fixed,day,id,y\n" + "".join(rows), encoding="cp1252")

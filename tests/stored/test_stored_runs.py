@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
-from make_runs import EARLY_RUNS, LATER_RUNS, RUNS
+from make_runs import EARLY_RUNS, LABELLED, LATER_RUNS, RUNS
 from safetensors.torch import load_file
 
 import common.data.tables.reader  # noqa: F401
@@ -55,7 +55,10 @@ def contents(path):
     return path.read_bytes() if path.is_file() else {file.name: file.read_bytes() for file in path.iterdir()}
 
 
-@pytest.mark.parametrize(("release", "name"), cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[4:], LATER_RUNS))
+SHIPPED = cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[1:4:2], LABELLED) + cases(RELEASES[4:], LATER_RUNS)
+
+
+@pytest.mark.parametrize(("release", "name"), SHIPPED)
 def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, monkeypatch, capsys):
     folder, finished = stored_run(release, name, tmp_path, monkeypatch)
     file, flags, source = RUNS[name]
