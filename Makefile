@@ -30,6 +30,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/start.py
 
 faults: .venv/installed-test
 	$(BIN)/python benchmarks/faults.py $(ARGS)

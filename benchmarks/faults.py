@@ -1,7 +1,7 @@
 """Kill training with SIGKILL at random instants, let it go on, and compare with an unbroken run.
 
-After a kill the same command is run again (plain), or run on another number of processes (bitwise), or the launcher
-restarts its workers by itself (healing).
+After a kill the same command is run again (plain), also with no folder named (unnamed), or run on another number of
+processes (bitwise), or the launcher restarts its workers by itself (healing).
 """
 
 import argparse
@@ -33,15 +33,19 @@ RUNS = {
     "template": "--epochs 20",
     "own_loop": "",
 }
-MODES = ("plain", "bitwise", "healing")
+MODES = ("plain", "unnamed", "bitwise", "healing")
 STARTED = "global batch"
 
 
 class Job:
     def __init__(self, script: str, mode: str, processes: int, folder: Path, warm: bool) -> None:
-        self.folder, self.log = folder, folder.with_suffix(".log")
+        self.place = folder
+        self.log = folder.with_suffix(".log")
+        self.was_killed = False
+        folder.mkdir(exist_ok=True)
         file = ROOT / ("benchmarks" if script == "own_loop" else "scripts") / f"{script}.py"
-        flags = [file, "--output-dir", folder, *RUNS[script].split()]
+        flags = [file, *RUNS[script].split()]
+        flags += ["--output-dir", "runs/named"] * (mode != "unnamed")
         flags += ["--bitwise"] * (mode == "bitwise")
         restarts = ["--max_restarts", "99"] * (mode == "healing")
         self.log.write_text("")
@@ -56,11 +60,15 @@ class Job:
         self.process.start()
 
     def _run(self, command: list[str], warm: bool) -> None:
+        os.chdir(self.place)
         for descriptor in 1, 2:
             os.dup2(os.open(self.log, os.O_WRONLY | os.O_APPEND), descriptor)
         if not warm:
             os.execv(command[0], command)
         sys.modules["torch.distributed.run"].main(command)
+
+    def find(self, pattern: str) -> list[Path]:
+        return list(self.place.glob(f"runs/*/{pattern}"))
 
     def starts(self) -> int:
         return self.log.read_text().count(STARTED)
@@ -71,7 +79,7 @@ class Job:
 
     def kill_once(self, rng: random.Random, aim_at_save: bool, spare_launcher: bool) -> str | None:
         """Returns what the run was doing, or None if it ended first."""
-        partial, starts = self.folder / "checkpoints" / ".partial", self.starts()
+        starts = self.starts()
         if aim_at_save or rng.random() > 0.15:
             self.wait_until(lambda: self.starts() > starts)
         time.sleep(rng.uniform(0.2, 1.2))
@@ -79,12 +87,13 @@ class Job:
 
         def saving() -> bool:
             with contextlib.suppress(OSError):
-                return partial.stat().st_mtime > aimed - 0.15  # an older one is what the last kill left
+                # An older one is what the last kill left.
+                return any(each.stat().st_mtime > aimed - 0.15 for each in self.find("checkpoints/.partial"))
             return False
 
         if aim_at_save:
             self.wait_until(saving)
-        if not self.process.is_alive() or (self.folder / "results.json").exists():
+        if not self.process.is_alive() or self.find("results.json"):
             return None
         main = psutil.Process(self.process.pid)
         if not (workers := main.children()) and spare_launcher:
@@ -94,17 +103,20 @@ class Job:
         for victim in [workers[0] if aim_at_save else rng.choice(workers)] if one else [*main.children(True), main]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()
+        self.was_killed = not spare_launcher
         doing = "starting" if self.starts() == starts else "saving" if saving() else "running"
         psutil.wait_procs(workers) if spare_launcher else self.process.join()
         return doing
 
     def outcome(self, mode: str) -> list[bytes] | None:
         self.process.join()
-        if self.process.exitcode:
+        has_failed = self.process.exitcode and not self.was_killed
+        # A run that began anew, or set a file of its own aside, would end with the same bytes.
+        if not self.find("results.json") or has_failed or len(self.find("checkpoints")) != 1 or self.find("replaced-*"):
             print(self.log.read_text())
             return None
         names = ["model.safetensors"] + ["metrics.jsonl"] * (mode != "bitwise")
-        return [(self.folder / name).read_bytes() for name in names]
+        return [self.find(name)[0].read_bytes() for name in names]
 
 
 def try_run(
@@ -117,9 +129,11 @@ def try_run(
         return Job(script, mode, rng.randint(1, 4) if mode == "bitwise" else 2, folder, warm)
 
     job = start()
-    while kills.total() < most and job.process.is_alive() and not (folder / "results.json").exists():
+    while kills.total() < most and job.process.is_alive() and not job.find("results.json"):
         if doing := job.kill_once(rng, aim_at_save=rng.random() < 0.35, spare_launcher=mode == "healing"):
             kills[doing] += 1
+            if mode == "unnamed" and job.find("results.json"):  # it had just finished, so it would train anew
+                break
             job = job if mode == "healing" else start()
     return kills, job
 
