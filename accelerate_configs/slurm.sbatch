@@ -2,7 +2,8 @@
 # Any script on N nodes. Shortly before the time limit it saves, requeues itself and later goes on.
 # Submit from the project's folder, with its environment active:
 #
-#   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 accelerate_configs/slurm.sbatch scripts/cifar100.py --recipe accurate
+#   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 accelerate_configs/slurm.sbatch \
+#       scripts/cifar100.py --recipe accurate --output-dir runs/accurate
 #
 #SBATCH --job-name=ddp-recipes
 #SBATCH --nodes=2
