@@ -61,9 +61,9 @@ def default_folders(settings: Settings) -> list[Path]:
 
 
 def newest_record(path: Path, script: Path) -> Row | None:
-    """Of its results, its checkpoints or else its latest start. Nothing is locked or checked."""
+    """Of its results, its checkpoints or else its latest start. Nothing is locked, and no weights are read."""
     folder = RunFolder(path)
-    saved = (read_json(each / checkpoint.PROGRESS) for each in checkpoint.newest_first(folder.checkpoints))
+    saved = map(checkpoint.peek, checkpoint.newest_first(folder.checkpoints))
     records = [each for each in (read_json(folder.results_file), next(filter(is_record, saved), {})) if is_record(each)]
     records = records or [start | {"steps": 0} for start in folder.starts()[-1:] if is_record(start)]
     if not records:

@@ -11,6 +11,7 @@ import pickle
 import re
 import shutil
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from .. import formats
 from ..errors import UserError, warn
-from .files import as_json, checksum, sync
+from .files import as_json, checksum, read_json, sync
 
 WEIGHTS = "model.safetensors"
 REST = "optimizer.pt"
@@ -140,6 +141,15 @@ def require_intact(folder: Path) -> None:
     for name in CONTENTS:
         if checksum((folder / name).open("rb")) != manifest["crc32"][name]:
             raise ValueError(f"{name} does not match its checksum")
+
+
+def peek(folder: Path) -> dict[str, Any]:
+    """Its progress, or nothing if that file is damaged. The other files are not checked."""
+    with contextlib.suppress(*DAMAGE):
+        content = (folder / PROGRESS).read_bytes()
+        if zlib.crc32(content) == read_json(folder / MANIFEST)["crc32"][PROGRESS]:
+            return json.loads(content)
+    return {}
 
 
 def verified_progress(folder: Path) -> dict[str, Any]:
