@@ -97,7 +97,16 @@ class Pretence(TorchFunctionMode):
             return put(args[0].clone(), CPU)
         if name == "get_device":
             return place(args[0])
+        if name in ("matmul", "__matmul__", "mm", "addmm", "linear") and all(
+            each.dtype == torch.bfloat16 for each in given
+        ):
+            function = summing_in_float32(function)
         return computed(KERNELS.get(name, function), name, args, kwargs, place_of_result(name, args, given, gpus))
+
+
+def summing_in_float32(product):
+    """As a GPU does. A processor without bfloat16 would take minutes over Muon's products."""
+    return lambda *factors, **options: product(*(each.float() for each in factors), **options).bfloat16()
 
 
 def refuse_on_gpu(name, args):
