@@ -72,6 +72,7 @@ class Run(Loop):
         self.length = length
         self.held_at_end: Saved | None = None  # the variables as the loop ended, before the code after it
         self.has_variables = False
+        self.opening_lines = ""
         self.handled = sys.exception()  # the run may begin in an `except` block
         self.record = Recorder(accelerator, self.prepared, state, loader, length)
         self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
@@ -113,7 +114,7 @@ class Run(Loop):
         self.record.begin()
         metadata = self.record.identity() | {"folder": self.record.folder.path}
         metadata["hidden"] = self.prepared.settings.hidden_names()
-        self.record.progress.say(summary.opening_lines(self.record.accelerator, self.state, splitter, metadata))
+        self.opening_lines = summary.opening_lines(self.record.accelerator, self.state, splitter, metadata)
 
     def remaining_epochs(self) -> Iterator[int]:
         self.variables.begin_epochs(is_finished=self.phase is Phase.FINISHED_EARLIER)
@@ -123,6 +124,7 @@ class Run(Loop):
                 if self.position.epochs:
                     frames.advance_enumerate(self.position.epochs)
                 watch.start()
+                self.record.progress.say(self.opening_lines)  # so a signal that follows them finds the run listening
                 with register_optimizer_step_post_hook(self.steps.note_step):
                     yield from self.each_epoch()
                 self.record.wait_for_save()
