@@ -166,14 +166,15 @@ class Scoring:
     def __init__(self, loaders: dict[str, DataLoader], period: int) -> None:
         self._loaders = list(loaders.items())
         self._period = period
-        self._up_to_date = 0  # how many of them the latest weights were scored on
+        # How many of them the latest weights were scored on. A resume restores no cache, so the report gets its panel.
+        self._cached = 0
 
     def after_epoch(self, epoch: int) -> list[tuple[str, DataLoader]]:
-        self._up_to_date = 0 if epoch % self._period else 1
-        return self._loaders[: self._up_to_date]
+        self._cached = 0 if epoch % self._period else 1
+        return self._loaders[: self._cached]
 
     def at_end(self) -> list[tuple[str, DataLoader]]:
-        return self._loaders[self._up_to_date :]
+        return self._loaders[self._cached :]
 
 
 def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: int) -> int:

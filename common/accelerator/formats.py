@@ -187,10 +187,18 @@ def lacks_scheduler(progress: Stored) -> bool:
     return bool(progress["data_digest"]) and progress["schedulers"] == NO_SCHEDULERS
 
 
+def upgraded_variables(saved: Stored) -> Stored:
+    """Format 4 noted no checksum of what it could not save, and not the run's device."""
+    lost = {key: (description, None) for key, description in saved.get("objects", {}).items()}
+    lost |= dict.fromkeys(saved.get("iterators", ()), ("an iterator", None))
+    return {"lost": lost, "device": None} | saved
+
+
 def upgraded_state(rest: Stored, progress: Stored, schedules: dict[str, Stored]) -> Stored:
     """optimizer.pt. `schedules` are the states of the script's LambdaLR schedulers."""
     lists = ("loose", "groups", "trained", "modes", "gradients", "zero_gradients", "variables")
     rest = dict.fromkeys(lists, ()) | {"others": {}} | rest
+    rest["variables"] = [upgraded_variables(each) for each in rest["variables"]]
     if lacks_scheduler(progress) and not rest["others"] and len(schedules) == 1:
         rates = [group["lr"] for group in rest["optimizer"]["param_groups"]]
         place = {"last_epoch": progress["steps"], "_step_count": progress["steps"] + 1, "_last_lr": rates}

@@ -2,16 +2,27 @@
 
 import collections
 import copy
+import csv
 import dataclasses
+import datetime
+import functools
+import gc
 import itertools
+import logging
 import random
+import re
+import weakref
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from habits import mlp, table
 from helpers import refusal, results, train
+from matplotlib.figure import Figure
+from sklearn.preprocessing import StandardScaler
+from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -118,29 +129,208 @@ def test_the_shipped_scripts_leave_no_batch_in_their_checkpoints(name):
         "--data synthetic --limit-train 8 --limit-eval 2 --global-batch-size 4 --epochs 1 --checkpoint-every-steps 1"
     )
     outcome = train(name, Path("run"), flags, "--model compact" * (name == "cifar100"))
-    for file in Path("run").glob("checkpoints/*/optimizer.pt"):
-        assert torch.load(file)["variables"][0]["tensors"] == []
+    files = sorted(Path("run").glob("checkpoints/*/optimizer.pt"))
+    assert [torch.load(file)["variables"][0]["tensors"] for file in files] == [[], []]
     assert not outcome["has_variables"]
 
 
-@pytest.mark.parametrize("changing", ["noise", "activation"])
-def test_what_cannot_be_restored_stops_the_resume_before_it_trains(changing, monkeypatch, capsys):
-    def script(kill_at=None):
-        trainer, activation = Trainer("run", kill_at), torch.relu
-        noise = itertools.cycle([1, 2, 3]) if changing == "noise" else [1]
-        for _ in trainer.accelerator.epochs(trainer.loader, 3):
+def resumed_like_unbroken(script, kill_at):
+    """`script` takes a Trainer, and returns what it holds in the end."""
+    unbroken = script(Trainer("whole"))
+    with pytest.raises(Killed):
+        script(Trainer("run", kill_at))
+    resumed = script(Trainer("run"))
+    assert results(Path("run"))["resumed_from_step"] == kill_at
+    return unbroken, resumed
+
+
+def test_one_changed_entry_is_found_in_a_value_of_any_size(capsys):
+    def script(trainer):
+        array, tensor, texts = np.zeros((70_000, 3)), torch.zeros(300_000), np.array(["a"] * 2000, dtype=object)
+        numbers, named, rows = [0] * 5000, dict.fromkeys(map(str, range(3000)), 0), [[0] * 40 for _ in range(900)]
+        untouched = np.ones(10**6)
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
             for batch in trainer.loader:
-                trainer.step([activation(batch[0]) * next(iter(noise))])
+                trainer.step(batch)
+            array[7, 1] += untouched[0]
+            tensor.data[7] += 1
+            texts[7] += "b"
+            numbers[7] += 1
+            named["7"] += 1
+            rows[7][epoch] += 1
+        trainer.accelerator.end_training()
+        return array.sum(), tensor.sum(), texts[7], sum(numbers), sum(named.values()), sum(map(sum, rows))
+
+    unbroken, resumed = resumed_like_unbroken(script, 9)
+    assert resumed == unbroken == (3, 3, "abbb", 3, 3, 3)
+    said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Checkpoints keep")]
+    assert len(said) == 3 and "trainer" in said[0] and "untouched" not in "".join(said)
+    assert "array (2 MB), tensor (1 MB), texts, numbers, named, rows" in said[-1]
+
+
+def tables():
+    days = pd.date_range("2020-03-01", periods=2, tz="Europe/Paris", name="day")
+    columns = {
+        "text": ["a", None],
+        "kind": pd.Categorical(["y", "x"], ["y", "x", "z"], ordered=True),
+        "count": pd.array([1, None], "Int64"),
+        "mixed": [[1], datetime.date(2020, 1, 2)],
+        "took": pd.to_timedelta([1, None], "ns"),
+        "when": days,
+        7: np.float32([0.1, np.nan]),
+    }
+    frame = pd.DataFrame(columns, index=days)
+    return [frame, frame.set_index(["text", "count"]), frame[:0], frame[[]], frame.T, frame[[7, 7]]]
+
+
+def test_tables_dates_and_durations_come_back_as_they_were():
+    others = [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC), datetime.time(3), datetime.timedelta(-1, 2, 3)]
+    others += [np.datetime64("2020-01-02"), np.timedelta64(3, "h"), pd.Timestamp("2020"), pd.NaT, pd.Timedelta(5)]
+    others += [np.array(["ab", "c"]), np.zeros(1, [("x", "f4"), ("y", "i2")]), pd.Series([1.5], ["a"], name="s")]
+
+    def script(trainer):
+        grown, filled, made = pd.DataFrame(columns=["loss"], dtype=float), pd.DataFrame({"loss": np.zeros(3)}), []
+        hidden = itertools.repeat(filled)  # leads to the table, but not by a variable
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                loss = trainer.step(batch).item()
+            grown.loc[epoch] = filled.loc[epoch, "loss"] = loss
+            made = made or [tables(), others]
+        trainer.accelerator.end_training()
+        return [grown, next(hidden), *made[0]], made[1]
+
+    (unbroken, _), (frames, values) = resumed_like_unbroken(script, 9)
+    for ours, theirs in zip(frames, unbroken, strict=True):
+        pd.testing.assert_frame_equal(ours, theirs, check_freq=False)
+    assert repr(values) == repr(others) and values[0] is not others[0]
+
+
+class Settings:
+    scale = 1.0
+
+
+class Relabelled:
+    def __init__(self):
+        self.inputs, self.transform, self.cache = table(32).tensors[0].numpy().copy(), abs, {}
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        self.cache[index] = range(index)
+        return (self.transform(self.inputs[index]),)
+
+
+def test_data_a_class_and_a_librarys_object_are_restored_and_what_was_an_alias_is_spared(capsys):
+    def script(trainer):
+        Settings.scale = 1.0
+        loader = trainer.accelerator.prepare(DataLoader(Relabelled(), 8))
+        scaler, first_order, best = StandardScaler(), [1, 2, 3], trainer.net
+        order = first_order
+        for epoch in trainer.accelerator.epochs(loader, 3):
+            for batch in loader:
+                trainer.step([batch[0] * Settings.scale * order[0]])
+            Settings.scale /= 2
+            loader.dataset.inputs[5] += 1
+            scaler.partial_fit([[epoch]])
+            order = order[::-1] if epoch == 0 else order
+            best = copy.deepcopy(trainer.net) if epoch == 0 else best
+        trainer.accelerator.end_training()
+        return trainer.net[0].bias.tolist(), best[0].bias.tolist(), scaler.mean_.item(), first_order
+
+    unbroken, resumed = resumed_like_unbroken(script, 9)
+    assert resumed == unbroken and "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kill_at", [8, 9])
+def test_output_and_what_every_epoch_makes_again_stop_no_resume(kill_at, capsys):
+    def script(trainer):
+        writer, logger, bar, figure = None, logging.getLogger("mine"), tqdm(disable=True), Figure()
+        steps, sizes, config, holder = 0, [], locals(), Relabelled()
+        note = sizes.append
+
+        def count():
+            nonlocal steps
+            steps += 1
+
+        with open("log.csv", "a") as file:
+            for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+                holder.transform = functools.partial(torch.mul, epoch + 1)
+                for batch in trainer.loader:
+                    trainer.step([holder.transform(batch[0])])
+                    count()
+                    note(steps)
+                    bar.update()
+                writer = writer or csv.DictWriter(file, ["epoch"])
+                writer.writerow({"epoch": epoch})
+                logger.setLevel(epoch)
+                figure.gca().plot(sizes)
+        trainer.accelerator.end_training()
+        return trainer.net[0].bias.tolist(), sizes, "trainer" in config
+
+    unbroken, resumed = resumed_like_unbroken(script, kill_at)
+    assert resumed == unbroken and resumed[1:] == (list(range(1, 13)), True)
+    assert set(re.findall(r"training has changed (\w+)", capsys.readouterr().err)) == {"holder"}
+
+
+def counter():
+    count = 0
+
+    def advance():
+        nonlocal count
+        count += 1
+        return count
+
+    return advance
+
+
+@pytest.mark.parametrize("kill_at", [8, 9])
+@pytest.mark.parametrize("changing", ["noise", "activation", "closure", "data.transform", "layer", "average"])
+def test_what_cannot_be_restored_is_named_at_once_and_stops_a_resume(changing, kill_at, monkeypatch, capsys):
+    def script(kill_at=None):
+        trainer, activation, data, layer, average = Trainer("run", kill_at), torch.relu, Relabelled(), nn.ReLU(), None
+        noise = itertools.cycle([1, 2, 3]) if changing == "noise" else [1]
+        closure = counter() if changing == "closure" else int
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+            if changing == "average":
+                average = average or torch.optim.swa_utils.AveragedModel(mlp())
+                average.update_parameters(trainer.net)
+            for batch in trainer.loader:
+                trainer.step([layer(activation(data.transform(batch[0]))) * next(iter(noise)) + closure()])
             activation = torch.tanh if changing == "activation" else activation
+            data.transform = torch.sin if changing == "data.transform" else data.transform
+            layer = nn.Tanh() if changing == "layer" and epoch == 0 else layer
         trainer.accelerator.end_training()
 
     with pytest.raises(Killed):
-        script(kill_at=6)
-    assert f"\n  {changing} (in " in refusal(script)
-    assert max(Path("run").glob("checkpoints/step-*")).name == "step-00000006"
-    monkeypatch.setenv("DDP_RECIPES_CONTINUE", "run")
+        script(kill_at)
+    assert capsys.readouterr().err.count(f"no checkpoint can hold: {changing} is now") == 1
+    if (changing, kill_at) != ("average", 9):  # there the script has made it again, and it is filled
+        assert f"\n  {changing} (in " in refusal(script)
+        assert max(Path("run").glob("checkpoints/step-*")).name == f"step-{kill_at:08}"
+        monkeypatch.setenv("DDP_RECIPES_CONTINUE", "run")
     script()
-    assert results(Path("run"))["resumed_from_step"] == 6 and f"not restored: {changing}" in capsys.readouterr().err
+    assert results(Path("run"))["resumed_from_step"] == kill_at
+
+
+def test_a_checkpoint_holds_a_views_own_numbers_and_keeps_no_old_value_alive():
+    trainer, data, earlier = Trainer("run"), torch.zeros(10**6, 4), weakref.WeakSet()
+    note = lambda tensor, add=earlier.add: add(tensor)  # noqa: E731
+    rows = best = None
+    gc.disable()
+    try:
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                loss = trainer.step(batch)
+            rows, best = data[epoch : epoch + 3], [loss.clone()]
+            note(best[0])
+            # What a CUDA graph does to its output when it runs again.
+            torch._C._set_storage_data_ptr_access_error_msg(loss.untyped_storage()._cdata, "overwritten")
+        assert len(list(earlier.data)) == 1 and len(rows) == 3
+    finally:
+        gc.enable()
+    trainer.accelerator.end_training()
+    assert Path("run/checkpoints/step-00000012/optimizer.pt").stat().st_size < 10**5
 
 
 def test_an_iterator_that_is_kept_across_epochs_is_refused_with_the_rewrite():

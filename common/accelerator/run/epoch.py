@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..observer import notify
 from ..processes.watch import watch
 from ..saving import frames
-from ..saving.variables import AT_BATCH_LOOP
+from ..saving.packing import AT_BATCH_LOOP
 from ..steps.gradients import has_compiled
 from .loop import Loop
 from .resuming import MidEpochResume

@@ -223,7 +223,7 @@ class Run(Loop):
     def checkpoint(self, is_final: bool = False) -> tuple[Row, Row]:
         weights, rest = self.state.capture(set(self.state.parameters()) if is_final else self.steps.spent_gradients())
         variables = self.held_at_end or self.variables.capture()
-        self.has_variables = any(key[:2] in self.variables.at_start for key in self.variables.changed)
+        self.has_variables = self.variables.has_changes
         return weights, rest | {"variables": from_all_ranks(variables)}
 
     def finish(self) -> None:

@@ -44,11 +44,13 @@ def advance_enumerate(count: int) -> None:
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 the frame keeps a copy, and so a batch's tensors. The script's `locals()` is that copy."""
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        snapshot.clear()  # before Python 3.13 the frame keeps this copy, and with it a batch's tensors
-    return variables
+    is_copy = type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+        snapshot.clear()
+    return {name: value for name, value in variables.items() if value is not snapshot}
 
 
 def write_locals(frame: FrameType, values: dict[str, Any]) -> None:
@@ -58,8 +60,9 @@ def write_locals(frame: FrameType, values: dict[str, Any]) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-def lasting(variables: dict[str, Any], frame: FrameType, is_global: bool, epoch_line: int) -> dict[str, Any]:
+def lasting_variables(frame: FrameType, is_global: bool, epoch_line: int) -> dict[str, Any]:
     """All of them, if the frame's code has no file."""
+    variables = frame.f_globals if is_global else read_locals(frame)
     source = "".join(linecache.getlines(frame.f_code.co_filename))
     names = names_read_later(source, None if is_global else frame.f_code.co_firstlineno, epoch_line) if source else None
     return {name: x for name, x in variables.items() if name[:2] != "__" and (names is None or name in names)}
@@ -96,6 +99,7 @@ def names_read_later(source: str, function_line: int | None, epoch_line: int) ->
         elif isinstance(node, ast.FunctionDef | ast.Lambda):
             visit(node.args, is_set)
             visit(node.body, {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)})
+            is_set.add(getattr(node, "name", ""))
         elif isinstance(node, ast.If | ast.IfExp | ast.BoolOp | ast.Try | ast.match_case | ast.ClassDef):
             for _, branch in ast.iter_fields(node):  # it may not run, so what it sets does not count afterwards
                 visit(branch, in_branch := set(is_set))

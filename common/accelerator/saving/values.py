@@ -3,31 +3,35 @@
 import argparse
 import collections
 import copy
-import dataclasses
 import enum
+import functools
 import inspect
-import io
+import mmap
 import random
 import sys
 import types
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import DataLoader
 
 from ..record.code import is_own_file
 
 SCALARS = (int, float, bool, complex, str, bytes, type(None))
 SEQUENCES = (list, tuple, set, collections.deque)
+CONTAINERS = (dict, *SEQUENCES)
 RECORDS = (types.SimpleNamespace, argparse.Namespace)
 MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
-SAMPLED = 2**16  # of a larger tensor, only this many numbers are looked at
-ITERATOR = "an iterator"
+# What their objects keep is output, a connection, or the settings of the latest call. Training does not follow it.
+LEFT_ALONE = """
+    logging loguru tqdm rich matplotlib wandb mlflow comet_ml evaluate.module torch.profiler
+    sqlite3 lmdb threading concurrent multiprocessing.pool
+    accelerate.accelerator accelerate.tracking tokenizers transformers.tokenization torch.amp.autocast_mode
+""".split()
 
 Parts = dict[Any, Any]
 
@@ -35,7 +39,8 @@ Parts = dict[Any, Any]
 def is_scalar(value: Any) -> bool:
     if type(value) is tuple:
         return len(value) < 10 and all(map(is_scalar, value))
-    return type(value) in SCALARS or isinstance(value, np.number | np.bool_)
+    is_numpys = isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64)
+    return type(value) in SCALARS or is_numpys
 
 
 def is_array(value: Any) -> bool:
@@ -49,6 +54,32 @@ def is_own_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or bool(file and is_own_file(file))
 
 
+def is_left_alone(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return isinstance(owner_of(value), mmap.mmap)  # a file
+    if isinstance(value, Tensor) and is_array(value) and value.layout == torch.strided:
+        try:
+            value.data_ptr()
+        except RuntimeError:  # a CUDA graph has taken its output back
+            return True
+    return is_output_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.cache
+def is_output_class(kind: type) -> bool:
+    writes = any(hasattr(kind, name) for name in ("write", "writerow", "flush"))
+    modules = [f"{base.__module__}." for base in kind.__mro__]
+    is_listed = any(module.startswith((f"{name}.", f"{name}_")) for module in modules for name in LEFT_ALONE)
+    return is_listed or (writes and not is_own_class(kind))
+
+
+def owner_of(array: Any) -> Any:
+    """What holds the memory of a view."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array
+
+
 def unwrapped(value: Any) -> Any:
     """One process has no wrapper from DDP."""
     while isinstance(value, DistributedDataParallel) or isinstance(value, nn.Module) and "_orig_mod" in value._modules:
@@ -58,30 +89,42 @@ def unwrapped(value: Any) -> Any:
 
 def parts_of(value: Any) -> Parts | None:
     """None for a leaf, and for an object that cannot be taken apart."""
+    kind = type(value)
     if isinstance(value, dict):
         return value if all(map(is_scalar, value)) else None
     if isinstance(value, SEQUENCES):
         return dict(enumerate(value))
-    if isinstance(value, type | enum.Enum | types.ModuleType | Sampler | Iterator) or inspect.isroutine(value):
+    if isinstance(value, type) and is_own_class(value) and not issubclass(value, enum.Enum):
+        return {name: each for name, each in vars(value).items() if name[0] != "_" and not hasattr(each, "__get__")}
+    if isinstance(value, type | enum.Enum | types.ModuleType | Iterator) or inspect.isroutine(value):
         return None
     if isinstance(value, nn.Module):
         fields = {name: each for name, each in vars(value).items() if name not in MODULE_FIELDS}
         return fields | value._parameters | value._buffers | value._modules
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+    if isinstance(value, DataLoader):
+        return {name: getattr(value, name) for name in ("dataset", "generator", "batch_sampler", "collate_fn")}
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return {"state": value.state_dict()}
     if isinstance(value, np.random.Generator):
         return {"state": value.bit_generator.state}
     if isinstance(value, torch.Generator | np.random.RandomState):
         return {"state": value.get_state()}
-    if type(value) is random.Random:
+    if kind is random.Random:
         return {"state": value.getstate()}
-    fields = getattr(value, "__dict__", {})
-    if isinstance(value, Dataset):  # what else it holds is data, or a cache of that
-        return {name: each for name, each in fields.items() if is_scalar(each)}
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)} | fields
-    is_simple = fields and all(is_scalar(each) or is_array(each) for each in fields.values())
-    return dict(fields) if is_simple or isinstance(value, RECORDS) or is_own_class(type(value)) else None
+    keeps_more_than_fields = kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
+    if kind.__module__.startswith("pandas") or keeps_more_than_fields and not isinstance(value, RECORDS):
+        return None
+    return fields_of(value) if hasattr(value, "__dict__") or hasattr(kind, "__slots__") else None
+
+
+def fields_of(value: Any) -> Parts:
+    """A data set or a library's object fills its cache again."""
+    state: Any = object.__getstate__(value)
+    fields, slots = state if isinstance(state, tuple) else (state, None)
+    fields = (fields or {}) | (slots or {})
+    if hasattr(type(value), "__getitem__") or not (is_own_class(type(value)) or isinstance(value, RECORDS)):
+        return {name: each for name, each in fields.items() if "cache" not in name}
+    return fields
 
 
 def with_parts(value: Any, parts: Parts) -> Any:
@@ -104,31 +147,32 @@ def with_parts(value: Any, parts: Parts) -> Any:
         value.set_state(parts["state"])
     elif isinstance(value, random.Random):
         value.setstate(parts["state"])
-    elif hasattr(type(value), "load_state_dict") and not isinstance(value, nn.Module):
+    elif hasattr(type(value), "load_state_dict") and not isinstance(value, nn.Module | DataLoader):
         value.load_state_dict(parts["state"])
     else:
         before = parts_of(value) or {}
+        set_field: Any = setattr if isinstance(value, nn.Module | type) else object.__setattr__
         for name, each in parts.items():
             if name not in before or before[name] is not each:
-                (setattr if isinstance(value, nn.Module) else object.__setattr__)(value, name, each)
+                set_field(value, name, each)
     return value
 
 
-def blank(kind: str, models: list[nn.Module]) -> Any:
-    """An empty value of a class that the script has already. Nothing is imported for it."""
+def maker_of(kind: str, models: list[nn.Module]) -> Callable[[], Any] | None:
+    """What makes an empty value of a class that the script has already. Nothing is imported for it."""
     module, _, name = kind.partition(":")
     if models := [model for model in models if kind_of(model) == kind]:
-        return copy.deepcopy(models[0])
+        return lambda: copy.deepcopy(models[0])
     found: Any = getattr(sys.modules.get(module), name, None)
     if not isinstance(found, type):
-        raise LookupError(kind)
+        return None
     if issubclass(found, tuple):
-        return tuple.__new__(found)
-    if issubclass(found, (dict, *SEQUENCES)):
-        return next(base for base in found.__mro__ if base.__module__ in ("builtins", "collections"))()
+        return lambda: tuple.__new__(found)
+    if issubclass(found, CONTAINERS):
+        return next(base for base in found.__mro__ if base.__module__ in ("builtins", "collections"))
     if hasattr(found, "state_dict") or not (is_own_class(found) or found in RECORDS):
-        raise LookupError(kind)
-    return found.__new__(found)
+        return None
+    return lambda: found.__new__(found)
 
 
 def kind_of(value: Any) -> str:
@@ -136,26 +180,8 @@ def kind_of(value: Any) -> str:
 
 
 def description(value: Any) -> str:
-    """Of a value that cannot be restored: as much as tells that it has changed."""
-    if inspect.isgenerator(value):
-        is_in_use = value.gi_suspended and not value.gi_code.co_filename.endswith("epoch.py")  # type: ignore[attr-defined]
-        return ITERATOR if is_in_use else "a generator"
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase | enumerate) and not hasattr(value, "write"):
-        return ITERATOR
-    if isinstance(value, enum.Enum | torch.dtype | range | frozenset):
+    if isinstance(value, enum.Enum | torch.dtype | range):
         return repr(value)
     if isinstance(value, type) or inspect.isroutine(value):
         return getattr(value, "__qualname__", "a function")
-    if isinstance(value, dict) or hasattr(type(value), "shape"):  # as a DataFrame has
-        return f"{type(value).__name__} of size {len(value) if isinstance(value, dict) else value.shape}"
     return type(value).__name__
-
-
-def array_signature(value: Any) -> tuple[Any, ...]:
-    """A large one is only sampled. torch also counts its changes, but not those that go through `.data`."""
-    if isinstance(value, np.ndarray):
-        return value.shape, zlib.crc32(value.flat[:: value.size // SAMPLED | 1].tobytes())
-    stride = value.numel() // SAMPLED | 1
-    sample = value.detach().to_dense().reshape(-1)[::stride].cpu().clone(memory_format=torch.contiguous_format)
-    changes = value._version if stride > 1 and not value.is_inference() else 0  # private: nothing else counts
-    return tuple(value.shape), zlib.crc32(sample.view(torch.uint8).numpy().data), changes
