@@ -27,6 +27,7 @@ from .processes.exchange import collectives
 from .processes.group import from_main
 from .record import lookup, secrets
 from .record.metrics_log import RESULTS_KEYS, Logged, Row, plain, with_split
+from .run.counting import Resumed
 from .run.evaluation import Evaluations
 from .run.position import Length
 from .run.prepared import Prepared
@@ -163,7 +164,8 @@ class Accelerator(accelerate.Accelerator):
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # another accelerator may have reset it
         length = Length(numbers, max_updates and int(max_updates), loader.length, self.gradient_accumulation_steps)
         self._run = Run(self, self._evaluations, state, loader, length)
-        return self._run.remaining_epochs()
+        skipped = self._run.position.epochs
+        return Resumed(self._run.remaining_epochs(), skipped) if skipped else self._run.remaining_epochs()
 
     def _state(self, models: list[Any], optimizers: list[Any], weights: nn.Module | None) -> TrainingState:
         others = [*(each.scheduler for each in self._schedulers), *self._custom_objects]
@@ -288,9 +290,15 @@ class Accelerator(accelerate.Accelerator):
         """The whole batch, in order, with nothing added. What each process has read whole comes back as it is."""
         follows_loop = self._evaluations.is_unshared
         value = input_data
-        if source := self._source_of(value):
-            value = gathering.gather(value, *source, use_gather_object)
-        elif not self._in_step and self.num_processes > 1 and (follows_loop or not gathering.same_everywhere(value)):
+        run = self._run
+        if self._evaluations.stack:
+            loop = self._evaluations.stack[-1]
+            assert loop.micro_batch
+            value = gathering.gather(value, loop.micro_batch, loop.loader.total_batch_size, use_gather_object)
+        elif run and run.steps.micro_step:
+            source = run.steps.micro_step.micro_batch, run.loader.total_batch_size
+            value = gathering.gather(value, *source, use_gather_object, run.epoch.switched_to_evaluation_mode)
+        elif self.num_processes > 1 and (follows_loop or not gathering.same_everywhere(value)):
             raise UserError(
                 "gather_for_metrics was called outside a loop over a prepared loader, where nothing tells which "
                 "samples the values belong to. Call it inside the loop, on each batch's values."
@@ -301,25 +309,6 @@ class Accelerator(accelerate.Accelerator):
     @property
     def _in_step(self) -> bool:
         return bool(self._run and self._run.steps.micro_step)
-
-    def _source_of(self, value: Any) -> tuple[Any, int | None] | None:
-        """The micro-batch that a value to gather comes from, and its loader's batch size."""
-        if self._evaluations.stack:
-            evaluation = self._evaluations.stack[-1]
-            return evaluation.micro_batch, evaluation.loader.total_batch_size
-        run = self._run
-        if not (run and run.steps.micro_step):
-            return None
-        if run.epoch.unprepared_loops and gathering.same_everywhere(value):
-            return None
-        samples = len(run.steps.micro_step.micro_batch.slice.offsets)
-        if (
-            run.epoch.switched_to_evaluation_mode
-            and self.num_processes > 1
-            and gathering.is_from_other_data(value, samples)
-        ):
-            return None
-        return run.steps.micro_step.micro_batch, run.loader.total_batch_size
 
     def gather(self, tensor: Any) -> Any:
         """In a loop over a prepared loader the micro-batches differ in size, which Accelerate's own cannot take."""

@@ -1,6 +1,7 @@
 """An ordinary script means on N real processes, and after a kill, what it means in plain PyTorch on one."""
 
 import json
+from collections import ChainMap
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_it_means_what_it_means_in_plain_pytorch(root, name, size):
             assert len(scores) == len(plain.logged)
             for row, values in zip(scores, plain.logged):
                 assert {key: row[key] for key in values} == pytest.approx(values, rel=1e-4)
-            assert results(folder)["scores"] == pytest.approx(plain.logged[-1] if scores else {}, rel=1e-4)
+            assert results(folder)["scores"] == pytest.approx(dict(ChainMap(*plain.logged[::-1])), rel=1e-4)
 
 
 @every_size

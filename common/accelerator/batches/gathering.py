@@ -1,6 +1,6 @@
 """`gather_for_metrics`: the values, structure and device that one process would have had, with nothing added."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,10 @@ class Source(NamedTuple):
     batch: int  # a checksum of the whole batch's indices
 
 
-def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, as_objects: bool) -> Any:
+def gather(
+    value: Any, micro_batch: MicroBatch, batch_size: int | None, as_objects: bool, step_evaluates: bool | None = None
+) -> Any:
+    """Within a training step, `step_evaluates` says whether the script has called `model.eval()` there."""
     part = micro_batch.slice
     indices = hash(tuple(micro_batch.batch)) if isinstance(micro_batch.batch[0], int) else 0
     source = Source(len(part.offsets), part.unique, indices)
@@ -36,6 +39,8 @@ def gather(value: Any, micro_batch: MicroBatch, batch_size: int | None, as_objec
             "the processes are out of step: they have drawn different batches. Each must read the same loaders in the "
             "same order, and seed before a shuffled evaluation when the others do."
         )
+    if step_evaluates or (step_evaluates is not None and not torch.is_grad_enabled()):
+        refuse_other_data(values, sources, bool(step_evaluates))
 
     repeated = set()
     for theirs, their_source, their_flags in zip(values, sources, all_flags):
@@ -152,7 +157,7 @@ def same_everywhere(value: Any) -> bool:
     return all_equal(exchange(value))
 
 
-def all_equal(values: list[Any]) -> bool:
+def all_equal(values: Sequence[Any]) -> bool:
     first, *others = ([comparable(leaf) for leaf in leaves(value)] for value in values)
     return all(other == first for other in others)
 
@@ -172,15 +177,16 @@ def comparable(leaf: Any) -> Any:
     return leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf)
 
 
-def is_from_other_data(value: Any, samples: int) -> bool:
-    """Within a training step, after `model.eval()`: whether every process has evaluated the same samples, whole."""
-    rows = [each.shape[:1] for each in leaves(value) if hasattr(each, "shape")]
-    everyone = exchange((value, bool(rows) and all(shape == (samples,) for shape in rows)))
-    if all(fits for _, fits in everyone) or not all_equal([theirs for theirs, _ in everyone]):
-        return False
-    if not (rows and all(rows)):
+def refuse_other_data(values: Sequence[Any], sources: Sequence[Source], numbers_too: bool) -> None:
+    """Every process reads an unprepared loader whole, so a gather would count each of its samples several times."""
+
+    def fits(leaf: Any, source: Source) -> bool:
+        shape = getattr(leaf, "shape", ())
+        return shape[0] % source.samples == 0 if shape else not numbers_too
+
+    all_fit = all(fits(leaf, source) for value, source in zip(values, sources) for leaf in leaves(value))
+    if len(values) > 1 and not all_fit and all_equal(values):
         raise UserError(
-            "after model.eval() within a training step, every process has the same number to gather. It may be of data "
-            "that each has read whole, which needs no gather, or agree by chance. Gather one value per sample."
+            "within a training step, every process has the same value to gather, and it has no row for each of the "
+            "step's samples. If it comes from a loader that was not prepared, prepare that, or leave out the gather."
         )
-    return True

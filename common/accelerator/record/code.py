@@ -25,13 +25,20 @@ def is_own_file(file: str) -> bool:
     return not (file.startswith(LIBRARY_FOLDERS) or f"-packages{os.sep}" in file)
 
 
+def own_modules() -> dict[str, ModuleType]:
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_own_file(file) and os.path.isfile(file):
+            found[name] = module
+    return found
+
+
 def sources(script: Path) -> dict[str, tuple[str, bytes]]:
     """By module: its path from the script's folder, and its text."""
     found = {SCRIPT: (script.name, script.read_bytes())} if script.is_file() else {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not (isinstance(file, str) and file.endswith(".py") and is_own_file(file) and os.path.isfile(file)):
-            continue
+    for name, module in own_modules().items():
+        file = str(module.__file__)
         is_script = os.path.abspath(file) == str(script)
         if is_script or not name.startswith(("common.", "__")):
             if module not in first_read:

@@ -18,9 +18,9 @@ from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
 from ..observer import notify
 from ..processes.watch import watch
-from ..saving import frames
 from ..saving.packing import AT_BATCH_LOOP
 from ..steps.gradients import has_compiled
+from . import counting
 from .loop import Loop
 from .resuming import MidEpochResume
 
@@ -42,13 +42,15 @@ class Epoch:
         self.has_trained = False
         self.was_cut_off = False  # the script has kept the iterator, with batches left in it
         self.training_loop: Any = lambda: None  # a weak reference, so that a `break` closes the loop at once
-        self.unprepared_loops: weakref.WeakSet[Any] = weakref.WeakSet()  # that the current body has open
+        self.lent_names = contextlib.ExitStack()
         self.modes: list[bool] = []  # of the models, as the current body began or last called `backward`
 
     def open(self) -> None:
         run = self.run
         position = run.position
-        if not self.resume:
+        if self.resume:
+            self.lent_names = counting.lend_enumerate()
+        else:
             position.groups_at_opening = [len(each.param_groups) for each in run.state.optimizers]
             position.samplings_at_opening = len(position.samplings)
         run.loader.set_epoch(position.epochs)
@@ -63,6 +65,12 @@ class Epoch:
         return self.stage is Stage.OPENING and loader is self.run.loader and torch.is_grad_enabled()
 
     def start_training_loop(self) -> Iterator[Any]:
+        if not self.resume:
+            return self.whole_loop()
+        splitter = self.run.splitter()
+        return counting.Resumed(self.whole_loop(), self.first_batch * splitter.per_process(splitter.usual_size))
+
+    def whole_loop(self) -> Iterator[Any]:
         loop = self.train()
         self.training_loop = weakref.ref(loop)
         yield from loop
@@ -83,8 +91,6 @@ class Epoch:
         run.variables.begin_batches(is_resumed=bool(self.resume))
         if self.resume:
             run.after_restoring()
-            splitter = run.splitter()
-            frames.advance_enumerate(self.first_batch * splitter.per_process(splitter.usual_size))
         run.steps.gradients.begin_epoch()
         run.rank_sync.restart_clock()
         self.stage = Stage.STEPS
@@ -128,8 +134,6 @@ class Epoch:
         ends_accumulation = done % run.length.accumulation == 0 or done == run.length.batches_per_epoch
         run.steps.begin_micro_batch(micro_batch, micro_batch.last and ends_accumulation)
         run.evaluations.begin_step(micro_batch)
-        if self.unprepared_loops:
-            self.unprepared_loops.clear()
         self.note_modes()
         run.reseed(randomness.training_body(run.prepared.seed, run.position.batches, micro_batch.number))
         notify("micro-batch", run=run)
@@ -137,6 +141,7 @@ class Epoch:
     def note_backward(self) -> None:
         self.has_trained = True
         self.resume = None
+        self.lent_names.close()
         self.run.variables.stored = None
         self.note_modes()
 

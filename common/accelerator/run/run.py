@@ -21,7 +21,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import errors
 from ..batches import randomness
 from ..batches.loader import Loader
-from ..batches.unprepared import watching_unprepared_loops
 from ..display import summary
 from ..errors import UserError, warn
 from ..observer import notify
@@ -32,7 +31,6 @@ from ..processes.watch import STOPPED_STATUS, watch
 from ..record import lookup
 from ..record.metrics_log import UNTIMED_STEPS, Row
 from ..record.recorder import Recorder
-from ..saving import frames
 from ..saving.state import TrainingState
 from ..saving.variables import Saved, Variables, from_all_ranks
 from ..steps.bitwise import BitwiseGradients
@@ -121,8 +119,6 @@ class Run(Loop):
         try:
             if self.phase is Phase.LOOPING:
                 self.after_restoring()
-                if self.position.epochs:
-                    frames.advance_enumerate(self.position.epochs)
                 watch.start()
                 self.record.progress.say(self.opening_lines)  # so a signal that follows them finds the run listening
                 with register_optimizer_step_post_hook(self.steps.note_step):
@@ -153,7 +149,7 @@ class Run(Loop):
         while self.length.has_epoch_at(position):
             self.epoch = Epoch(self, self.length.epochs[position.epochs], self.epoch.resume)
             self.epoch.open()
-            with watching_unprepared_loops(self.epoch.unprepared_loops):
+            with self.epoch.lent_names:
                 yield self.epoch.number
             if self.phase is not Phase.LOOPING:
                 raise UserError("this run was ended, or another began, within its loop over the epochs.")

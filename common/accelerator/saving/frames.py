@@ -3,25 +3,31 @@
 import ast
 import ctypes
 import functools
-import gc
 import inspect
+import itertools
 import linecache
+import sys
+import traceback
 from collections.abc import Iterable
-from types import FrameType, GeneratorType
+from types import FrameType
 from typing import Any
 
 from ..record.code import is_own_file
 
 
 def callers() -> list[FrameType]:
-    """Called from our generators: those that stand between them and the script, as tqdm's does, then the script's."""
-    frame: Any = inspect.currentframe()
-    while not frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    frames = [frame]
-    while frames[-1].f_back and frames[-1].f_code.co_flags & inspect.CO_GENERATOR:
-        frames.append(frames[-1].f_back)
+    """The generators that stand between our loop and the script, as tqdm's does, and then the script's frame."""
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # documented, despite its name
+    frames = []
+    for frame in itertools.dropwhile(lambda each: not is_iterating(each), stack):
+        frames.append(frame)
+        if not is_iterating(frame):
+            break
     return frames
+
+
+def is_iterating(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
 
 
 def own_frames(until: Iterable[FrameType] = ()) -> list[FrameType]:
@@ -31,16 +37,6 @@ def own_frames(until: Iterable[FrameType] = ()) -> list[FrameType]:
         frames.append(frames[-1].f_back)
     own = [frame for frame in frames if is_own_file(frame.f_code.co_filename)] or frames[-1:]
     return [frame for frame in own if frame not in until]
-
-
-def advance_enumerate(count: int) -> None:
-    """An `enumerate` around the resumed loop goes on counting where it was. Python has no other way to set it."""
-    frames = callers()
-    for each in gc.get_objects():
-        if type(each) is not enumerate:
-            continue
-        if any(type(inner) is GeneratorType and inner.gi_frame in frames for inner in gc.get_referents(each)):
-            ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__).value += count
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
