@@ -100,13 +100,32 @@ def with_a_loss(loss):
 
 
 def a_masked_loss_beside_another(accelerator):
-    """count=n"""
+    """backward for each term is exact"""
     with_a_loss(lambda z, y: F.cross_entropy(z, y, ignore_index=0) + z.square().mean())(accelerator)
 
 
 def a_sum_beside_a_mean(accelerator):
-    """scaled or added to other terms"""
+    """backward for each term is exact"""
     with_a_loss(lambda z, y: F.cross_entropy(z, y, reduction="sum") + z.square().mean())(accelerator)
+
+
+def a_count_for_terms_that_disagree(accelerator):
+    """backward for each term is exact"""
+
+    def loss(model, x, y):
+        return F.cross_entropy(logits := model(x), y, torch.tensor([1.0, 9])) + logits.square().mean()
+
+    fit(accelerator, mlp(), loss=loss, count=1)
+
+
+def a_sum_over_a_count_of_the_scripts(accelerator):
+    """is divided by a number of the script's"""
+    with_a_loss(lambda z, y: (z[:, 0] * y).sum() / y.sum())(accelerator)
+
+
+def a_compiled_loss(accelerator):
+    """a compiled or custom function"""
+    with_a_loss(torch.compile(F.cross_entropy, backend="aot_eager"))(accelerator)
 
 
 def a_schedule_times_the_processes(accelerator):
@@ -147,6 +166,22 @@ def an_unshared_score_on_the_main_process(accelerator):
 def a_score_that_differs(accelerator):
     """the logged 'own' differs between the processes"""
     logging_an_own_score(accelerator, everywhere=True)
+
+
+def an_unprepared_loader_within_a_step(accelerator):
+    """a loader that was not prepared"""
+
+    @torch.no_grad()
+    def score():
+        return [accelerator.gather_for_metrics(y) for _, y in DataLoader(table(9), 4)]
+
+    fit(accelerator, mlp(), after_step=score)
+
+
+def a_count_of_an_unprepared_loader_within_a_step(accelerator):
+    """a loader that was not prepared"""
+    net = mlp()
+    fit(accelerator, net, after_step=lambda: accelerator.gather_for_metrics(net.eval()(table(4).tensors[0]).sum()))
 
 
 def a_sum_with_a_padding_sample(accelerator):

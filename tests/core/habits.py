@@ -6,6 +6,7 @@ import random
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import DistributedDataParallelKwargs
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.optim import SGD, AdamW, lr_scheduler
@@ -224,10 +225,7 @@ def auc_before_within_and_after_training(make):
         pairs = [accelerator.gather_for_metrics((y, model(x)[:, 1])) for x, y in test]
         labels, scores = map(torch.cat, zip(*pairs))
         assert labels.equal(test.dataset.tensors[1])
-        model.eval()
-        unprepared = sum(len(accelerator.gather_for_metrics(y)) for _, y in whole)
-        model.train()
-        accelerator.log({"auc": roc_auc_score(labels, scores), "unprepared": unprepared})
+        accelerator.log({"auc": roc_auc_score(labels, scores)})
 
     score()
     for _ in accelerator.epochs(loader, 3):
@@ -237,6 +235,7 @@ def auc_before_within_and_after_training(make):
             optimizer.zero_grad()
             if accelerator.sync_gradients and accelerator.updates % 5 == 0:
                 score()
+        accelerator.log({"unprepared": sum(len(accelerator.gather_for_metrics(y)) for _, y in whole)})
     score()
     accelerator.end_training()
     return net
@@ -431,6 +430,33 @@ def k_fold(make):
     return net
 
 
+@habit
+def a_penalty_and_a_learnt_weight_beside_a_masked_loss(make):
+    net = mlp()
+    net.register_parameter("log_variance", nn.Parameter(torch.zeros(())))
+    anchors = [each.detach().clone() for each in net.parameters()]
+
+    def loss(model, x, y):
+        masked = F.cross_entropy(model(x), y.masked_fill((x[:, 3] > 0.3) & (x[:, 4] > 0), -100))
+        penalty = sum((each - anchor).square().sum() for each, anchor in zip(net.parameters(), anchors))
+        return (-net.log_variance).exp() * masked + net.log_variance + 0.1 * penalty + 0.1 * net[0].weight.norm()
+
+    return fit(make(), net, DataLoader(table(48), 12), SGD(net.parameters(), 0.1), loss)
+
+
+class WithItsLoss(nn.Sequential):
+    def forward(self, x, y):
+        logits = super().forward(x)
+        return {"logits": logits, "loss": F.cross_entropy(logits, some_ignored(x, y))}
+
+
+@habit
+def a_model_that_returns_its_loss_through_ddps_sink(make):
+    accelerator = make(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
+    net = WithItsLoss(*mlp())
+    return fit(accelerator, net, optimizer=SGD(net.parameters(), 0.05), loss=lambda model, x, y: model(x, y)["loss"])
+
+
 def torchs_own_loss(name, loss):
     def function(make):
         return fit(make(), net := mlp(), optimizer=SGD(net.parameters(), 0.05), loss=lambda m, x, y: loss(m(x), x, y))
@@ -450,5 +476,14 @@ for name, loss in {
     "sums": lambda z, x, y: F.l1_loss(z, x[:, :2], reduction="sum") + F.cross_entropy(z, y, reduction="sum"),
     "a_sum_over_the_samples": lambda z, x, y: F.mse_loss(z, x[:, :2], reduction="sum") / len(x) + F.nll_loss(z, y),
     "distillation": lambda z, x, y: 4 * F.kl_div(z, x[:, :2].softmax(1), reduction="batchmean") + F.nll_loss(z, y),
+    "a_mean_of_one_number": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)).mean(),
+    "stacked_terms": lambda z, x, y: torch.stack([F.cross_entropy(s * z, some_ignored(x, y)) for s in (1, 2)]).mean(),
+    "a_composed_sum": lambda z, x, y: F.triplet_margin_loss(z, x[:, :2], x[:, 2:4], reduction="sum"),
+    "a_sum_of_ones_own": lambda z, x, y: 0.3 * (z - x[:, :2]).square().sum(),
+    "a_division_within_a_sum": lambda z, x, y: (z.square() / len(z)).sum(),
+    "soft_labels": lambda z, x, y: F.cross_entropy(z, x[:, :2].softmax(1), label_smoothing=0.1),
+    "a_zero_for_no_targets": lambda z, x, y: (
+        F.cross_entropy(z[x[:, 3] > 0], y[x[:, 3] > 0]) if (x[:, 3] > 0).any() else z.sum() * 0
+    ),
 }.items():
     torchs_own_loss(name, loss)

@@ -115,7 +115,7 @@ class PendingLogs:
     def __init__(self) -> None:
         self.losses: list[tuple[Key, Tensor, Any]] = []  # with their weights
         self.latest_loss: Tensor | None = None
-        self.doubts: list[Any] = []  # whether a loss has targets that its weight leaves out
+        self.doubts: list[Any] = []  # whether a loss's terms disagree
         self.divisors: dict[Key, Any] = {}
         self.rates: dict[int, dict[int, list[float]]] = {}  # by step and optimizer, as they were when it stepped
         self.rows: list[Logged] = []

@@ -27,7 +27,7 @@ from ..saving.outcomes import OutcomeCheck
 from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
 from ..settings import CONTINUE
-from ..steps.losses import COUNT_NEEDED
+from ..steps.losses import TERMS_DISAGREE
 from . import code, identity, lookup, provenance, secrets
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
@@ -181,7 +181,7 @@ class Recorder:
     ) -> None:
         """Takes every process's pending logs. The order of the rows does not depend on when the syncs fell."""
         if any(doubt for *_, doubt in all_pending):
-            raise UserError(COUNT_NEEDED)
+            raise UserError(TERMS_DISAGREE)
         log = self.log
         done = self.prepared.position.updates
         rates = self.prepared.pending.rates

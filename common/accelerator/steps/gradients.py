@@ -89,6 +89,11 @@ class Gradients:
             replica.connect(with_statistics=self.statistics.shared)
             replica.take_statistics = lambda: self.statistics.take(self.micro_step.micro_batch)
 
+    @property
+    def always_sends_counts(self) -> bool:
+        """Whether a process may send counts without knowing that the others have any."""
+        return all(replica.hooked and replica.allows_unused for replica in self.replicas)
+
     def begin_epoch(self) -> None:
         """The script may have changed BatchNorm's momentum, or the layers."""
         self.look_at_optimizers()
@@ -224,10 +229,10 @@ class Gradients:
 
     def run_backward(self, loss: Tensor, weight: Amount, options: dict[str, Any]) -> None:
         on_gpu = isinstance(weight, Tensor)
+        # A loss without weight may be 0 / 0, and NaN times zero is NaN.
+        may_be_nan = self.micro_step.may_be_nan if on_gpu else not weight
         with contextlib.ExitStack() as hooks:
-            if (
-                self.micro_step.may_be_nan if on_gpu else not weight
-            ):  # a loss without weight may be 0 / 0, and NaN times zero is NaN
+            if may_be_nan:
                 weightless = weight == 0 if on_gpu else None
                 for parameter in self.parameters.all:
                     if parameter.requires_grad:

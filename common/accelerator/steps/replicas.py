@@ -37,6 +37,7 @@ class Replica:
         self.used = self.all_used  # which parameters have a gradient: here, and after the reduction in any process
         self.hooked: bool | None = None  # False if the script has a hook of its own
         self.own_counts: Tensor | None = None
+        self.no_counts = self.all_used.new_zeros(2)
         self.counts: Tensor | None = None  # summed, if they have come along
         self.take_statistics: Callable[[], Tensor | None] = lambda: None
         self.statistics: Tensor | None = None  # summed, if they have come along
@@ -113,6 +114,8 @@ class Replica:
         extras = [] if statistics is None else [statistics]
         if self.own_counts is not None:
             extras.append(self.own_counts.float())
+        elif self.allows_unused:  # another process may have some
+            extras.append(self.no_counts)
         if self.allows_unused:
             extras.append(self.used)
         apart = gradients.is_sparse or (self.allows_unused and len(gradients) > LARGE_BUCKET)

@@ -15,6 +15,7 @@ from ..run.prepared import Prepared
 from ..saving.state import parameters_of
 from . import losses
 from .gradients import Amount, Gradients, MicroStep, Weighting
+from .losses import Kind
 
 
 class Steps:
@@ -28,7 +29,7 @@ class Steps:
         self.accumulation = accumulation
         self.usual_batch = usual_batch
         self.splits_batches = gradients.processes > 1 or accumulation > 1 or bool(prepared.settings.micro_batch)
-        self.has_targets = False  # a loss of torch's has told how many targets it is a mean over
+        self.kinds: dict[int, Kind] = {}  # of the losses so far, by call of `backward` in the loop's body
         self.first_steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()  # of unprepared optimizers
         self.scheduled: list[int] = []  # how often each unprepared scheduler had stepped as the body began
         self.number = self.position.updates
@@ -56,32 +57,52 @@ class Steps:
         if micro_step.closes_step and self.stepped:
             self.look_at_used_gradients()
 
-        weighting = self.weigh(loss, count, reduction, micro_batch)
+        weighting = self.weigh(loss, count, reduction, micro_step)
         if self.gradients.accelerator.scaler and weighting.targets is not None:
             weighting = self.within_fp16(weighting, micro_step)
         name = f"loss_{micro_step.backwards + 1}" if micro_step.backwards else "loss"
         self.pending.add_loss(self.number, name, loss, weighting.weight)
         self.pending.divisors[self.number, name] = self.gradients.backward(loss, weighting, options)
 
-    def weigh(self, loss: Tensor, count: Any, reduction: str | None, micro_batch: MicroBatch) -> Weighting:
+    def weigh(self, loss: Tensor, count: Any, reduction: str | None, micro_step: MicroStep) -> Weighting:
+        micro_batch = micro_step.micro_batch
         samples = len(micro_batch.slice.offsets)
+        batch = len(micro_batch.batch)
         each = micro_batch.slice.weight
         if count is not None:
+            if reduction is None and micro_batch.real > 1 and each:
+                self.pending.doubts.append(losses.disagrees_with_count(loss))
             return Weighting(each * amount(count), each * amount(count), may_be_nan=True)
-        found = losses.Reduction(is_sum=reduction == "sum")
+        found = losses.Reduction(Kind.SUM if reduction == "sum" else Kind.MEAN)
         if reduction is None and self.splits_batches:
-            found = losses.read(loss, samples, is_split=micro_batch.real > 1)
-            if isinstance(found.is_doubtful, Tensor) and micro_batch.real > 1 and each:
-                self.pending.doubts.append(found.is_doubtful)
-        self.has_targets |= found.targets is not None
-        batch = len(micro_batch.batch)
-        if not self.has_targets:
-            return Weighting(each * (1 if found.is_sum else samples / batch) / self.accumulation)
+            found = self.recognise(loss, micro_step)
+        if found.kind is not Kind.TARGETS:
+            return Weighting(each * (1 if found.kind is Kind.SUM else samples / batch) / self.accumulation)
         # A loss weighs its targets for each sample of the batch, and the step is divided by their mean afterwards.
-        targets = samples if found.targets is None else amount(found.targets)
-        weight = each * (1 if found.is_sum else targets / batch) / self.accumulation
+        targets = amount(found.targets)
+        weight = each * targets / batch / self.accumulation
         share = each * (self.usual_batch or batch) / batch
         return Weighting(weight, share * targets, share * samples, may_be_nan=found.has_class_weights)
+
+    def recognise(self, loss: Tensor, micro_step: MicroStep) -> losses.Reduction:
+        """All processes must agree whether they count targets, also one whose own loss does not show it."""
+        micro_batch = micro_step.micro_batch
+        samples = len(micro_batch.slice.offsets)
+        earlier = self.kinds.get(micro_step.backwards)
+        found = losses.read(loss, samples, earlier)
+        if micro_batch.real > 1 and micro_batch.slice.weight:
+            if found.question:
+                raise UserError(found.question)
+            self.pending.doubts.append(found.disagrees)
+        if found.kind is Kind.EMPTY:
+            if not earlier and micro_step.closes_step and not self.gradients.always_sends_counts:
+                raise UserError(f"this process's first loss is a plain zero, {losses.SAY_WHAT_IT_IS}")
+            return losses.Reduction(earlier or Kind.TARGETS, targets=0)
+        if found.kind is Kind.MEAN and earlier is Kind.TARGETS:
+            return losses.Reduction(Kind.TARGETS, targets=samples)
+        if not found.question:
+            self.kinds[micro_step.backwards] = found.kind
+        return found
 
     def within_fp16(self, weighting: Weighting, micro_step: MicroStep) -> Weighting:
         """The total of targets is known only after the backward pass, which a sum over all pixels would overflow.
