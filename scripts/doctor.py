@@ -21,6 +21,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
+import glob
 import os
 import platform
 import socket
@@ -70,6 +71,12 @@ def check_folder(folder: Path) -> dict[str, bool]:
     return found
 
 
+def has_gpus_beyond_torch() -> bool:
+    asked_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] in ("", "-1")  # as by cpu.yaml
+    return not (asked_for_cpu or are_hidden or torch.version.cuda) and bool(glob.glob("/dev/nvidia[0-9]*"))
+
+
 def main(args: Namespace) -> None:
     patience = InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))
     accelerator = Accelerator(config={}, kwargs_handlers=[patience])  # refuses a launch that is not one job
@@ -93,6 +100,8 @@ def main(args: Namespace) -> None:
 
     if not rows[0]["writable"]:
         faults.append(f"the main process cannot write to {args.output_dir}. Choose another --output-dir.")
+    if any(gather_object([has_gpus_beyond_torch()])):
+        faults.append("a machine has GPUs, but its torch is built for CPUs. Install one for CUDA, or use cpu.yaml.")
     for name in LIBRARIES:
         if len({row[name] for row in rows}) > 1:
             faults.append(f"the versions of {name} differ. Install the same one on every machine.")

@@ -20,24 +20,28 @@ from .batches import gathering
 from .batches.loader import Loader
 from .display import summary
 from .display.console import say
-from .errors import UserError, banner, refuse_if_any, warn_once
+from .errors import TWO_STAGES, UserError, banner, refuse_if_any, warn_once
 from .observer import notify
 from .processes import launch
 from .processes.exchange import collectives
 from .processes.group import from_main
 from .record import lookup, secrets
-from .record.metrics_log import RESULTS_KEYS, Logged, Row, plain, with_split
+from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
+from .record.pending import Logged
 from .run.counting import Resumed
 from .run.evaluation import Evaluations
 from .run.position import Length
 from .run.prepared import Prepared
 from .run.run import Phase, Run
 from .saving import frames
+from .saving.files import as_json, read_json, write_whole
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
 from .settings import COUNTS, Arguments, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
+
+STATE_NOTE = "saved_by.json"
 
 
 class Accelerator(accelerate.Accelerator):
@@ -144,9 +148,7 @@ class Accelerator(accelerate.Accelerator):
                 "After free_memory(), prepare them again: it forgets what was prepared."
             )
         if self._run:
-            raise UserError(
-                "an accelerator has one loop over epochs. Make another, with another run_dir, for the next."
-            )
+            raise UserError(f"an accelerator has one loop over epochs. {TWO_STAGES}")
         if not (numbers and loader.length):
             raise UserError(f"there is nothing to train on: {len(numbers)} epochs of {loader.length} batches.")
         if max_updates is not None and not (max_updates == int(max_updates) > 0):
@@ -222,15 +224,25 @@ class Accelerator(accelerate.Accelerator):
 
     def _refuse_if_looping(self, what: str) -> None:
         if self._run and self._run.phase is Phase.LOOPING:
-            raise UserError(f"{what} must be handed over before accelerator.epochs, or a resume could not restore it.")
+            raise UserError(
+                f"{what} must be handed over before accelerator.epochs, or a resume could not restore it. {TWO_STAGES}"
+            )
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        folder = super().save_state(*args, **kwargs)
+        if self._run and self._run.phase is Phase.LOOPING and self.is_main_process:
+            write_whole(Path(folder, STATE_NOTE), as_json(lookup.author(self._settings)))
+        return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        if not self._run:
-            warn_once(
-                "load_state brings back weights and optimizers, but not a place in the run, so all epochs will run "
-                "from the first. To resume, leave it out and run the same command again."
-            )
-        super().load_state(*args, **kwargs)
+        def look_at(_: Any, folder: str) -> None:
+            if read_json(Path(folder, STATE_NOTE)) == lookup.author(self._settings):
+                self._prepared.loaded_own_state = folder
+            elif not self._run:
+                warn_once("load_state is a warm start: it brings back no place in the run, so all epochs will run.")
+
+        with self.register_load_state_pre_hook(look_at):
+            super().load_state(*args, **kwargs)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         raise UserError("skip_first_batches is not needed: accelerator.epochs resumes within an epoch. Remove it.")
@@ -260,7 +272,7 @@ class Accelerator(accelerate.Accelerator):
             raise UserError(
                 "accelerator.backward belongs in `for epoch in accelerator.epochs(loader, …): for batch in loader:`, "
                 "once through the loader in each epoch, and before the next batch is fetched. Elsewhere a step could "
-                "be neither divided nor resumed."
+                f"be neither divided nor resumed. {TWO_STAGES if run else ''}"
             )
         if not run.epoch.has_trained and any(each.loader is run.loader for each in self._evaluations.stack):
             raise UserError(
@@ -367,7 +379,9 @@ class Accelerator(accelerate.Accelerator):
         run = self._run
         named = {f"logged_{name}" if name in ("step", "split") else name: each for name, each in values.items()}
         row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
-        logged = Logged(row, self._of_own_batch(row), self._evaluations.is_unshared)
+        step = None if not run or self._evaluations.latest else run.steps.micro_step
+        own_samples = step.micro_batch.slice.unique if step else None
+        logged = Logged(row, self._prepared.pending.latest_loss, own_samples, self._evaluations.is_unshared)
         if not (self._prepared.pending.add_row(logged) and self.is_main_process):
             return
         if not self._in_step:
@@ -376,14 +390,6 @@ class Accelerator(accelerate.Accelerator):
             run.record.add_late(logged)
         elif run and not run.record.is_finished:
             run.record.best.consider(row)
-
-    def _of_own_batch(self, row: Row) -> set[str]:
-        """All that a step logs without evaluating, and elsewhere the latest loss."""
-        if self._in_step and not self._evaluations.latest:
-            return set(row)
-        loss = self._prepared.pending.latest_loss
-        latest = None if loss is None or self.num_processes == 1 else loss.item()
-        return {name for name, value in row.items() if value == latest}
 
     def end_training(self) -> None:
         """Writes the weights, results.json and the report. The process group stays, for a run that follows."""
@@ -398,16 +404,18 @@ class Accelerator(accelerate.Accelerator):
 
 @atexit.register
 def leave() -> None:
-    failed = bool(UserError.latest or launch.watch.failed)
-    if Run.open_run and not failed:
+    if UserError.latest or launch.watch.failed:  # leaving the group would wait for the others
+        return
+    if Run.open_run:
         Run.open_run.abandon()
-    if not failed and (
-        folders := [each for each in Run.abandoned if each.exists() and not (each / "results.json").exists()]
-    ):
-        print(
-            banner(f"accelerator.end_training() was not called, so {folders[0]} has weights but no results."),
-            file=sys.stderr,
+    unended = [each for each in Run.abandoned if each.exists() and not (each / "results.json").exists()]
+    faults = [f"accelerator.end_training() was not called, so {each} has weights but no results." for each in unended]
+    if launch.watch.differs_at_exit(Evaluations.completed_in_launch):
+        faults.append(
+            "only some processes have read a prepared loader, so what they computed is of their share of the samples. "
+            "Read it on every process and use gather_for_metrics, or read a loader that was not prepared."
         )
+    launch.leave_group()
+    if faults:
+        print(banner(faults[0]), file=sys.stderr)
         launch.fail_at_exit()
-    if not failed:  # after a failure, that would wait for the others
-        launch.leave_group()

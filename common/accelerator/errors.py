@@ -11,6 +11,7 @@ from pathlib import Path
 
 MOST_LISTED = 20
 LONGEST_LINE = 320
+TWO_STAGES = 'For a new stage, make another accelerator: see "Example: two stages" in docs/own-script.md.'
 times_said: Counter[str] = Counter()
 warned_of: set[str] = set()  # in this run
 

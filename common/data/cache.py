@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from common.accelerator import as_json, lock, read_json, write_whole
+from common.accelerator import Lock, as_json, read_json, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError
 
@@ -131,8 +132,9 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
         return entry
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with (home / "lock").open("a") as guard:
-            lock(guard, wait=True)
+        lock = Lock(home / "lock")
+        with lock.held:
+            lock.take(deadline=math.inf)
             if not _is_whole(entry):
                 for outdated in [partial, *home.glob("version-*")]:
                     shutil.rmtree(outdated, ignore_errors=True)

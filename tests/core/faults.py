@@ -1,10 +1,8 @@
 """Loops that would give a wrong result. Each function's docstring is part of the message that it must get."""
 
-import time
-
 import torch
 import torch.nn.functional as F
-from habits import fit, mlp, shuffled, table
+from habits import fit, mlp, table
 from torch import nn
 from torch.optim import SGD
 from torch.utils.data import DataLoader, TensorDataset
@@ -131,7 +129,8 @@ def a_compiled_loss(accelerator):
 def a_schedule_times_the_processes(accelerator):
     """take out the factor num_processes"""
     optimizer = SGD((net := mlp()).parameters())
-    fit(accelerator, net, optimizer=optimizer, schedulers=[torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 24)])
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12 * accelerator.num_processes)
+    fit(accelerator, net, optimizer=optimizer, schedulers=[scheduler])
 
 
 def an_unprepared_optimizer_that_lasts(accelerator):
@@ -166,6 +165,16 @@ def an_unshared_score_on_the_main_process(accelerator):
 def a_score_that_differs(accelerator):
     """the logged 'own' differs between the processes"""
     logging_an_own_score(accelerator, everywhere=True)
+
+
+def a_score_whose_name_has_a_word_of_time(accelerator):
+    """the logged 'wind_speed_mae' differs"""
+    fit(accelerator, mlp(), opening=lambda *_: accelerator.log({"wind_speed_mae": accelerator.process_index}))
+
+
+def a_loss_that_is_nan_for_a_whole_epoch(accelerator):
+    """the loss is nan at step 4"""
+    with_a_loss(lambda z, y: z.mean() + torch.nan)(accelerator)
 
 
 def an_unprepared_loader_within_a_step(accelerator):
@@ -204,11 +213,3 @@ def a_list_that_reads_two_ways(accelerator):
 
 REFUSED = {name: each for name, each in dict(globals()).items() if getattr(each, "__module__", "") == __name__}
 REFUSED = {name: each for name, each in REFUSED.items() if name[0].islower() and each.__doc__}
-
-
-def warned_of(accelerator):
-    def loss(model, x, y):
-        accelerator.log({"mine": x.sum()})
-        return F.cross_entropy(model(x), y)
-
-    fit(accelerator, mlp(), shuffled(), loss=loss, opening=lambda *_: accelerator.log({"seconds": time.time()}))

@@ -14,6 +14,9 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
+from common.accelerator.record import lookup
+from common.accelerator.run.run import Run
+
 HABITS = {}
 
 
@@ -60,6 +63,18 @@ def habit(function=None, **traits):
     HABITS[function.__name__] = function
     vars(function).update({"as_plain": True, "several_passes": True} | traits)
     return function
+
+
+@contextlib.contextmanager
+def a_launch():
+    """It may be killed, and leaves nothing in this process."""
+    try:
+        with contextlib.suppress(InterruptedError):
+            yield
+    finally:
+        if Run.open_run:
+            Run.open_run.close()
+        lookup.Launch.finished.clear()
 
 
 def table(count, seed=0):

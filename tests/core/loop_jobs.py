@@ -1,7 +1,6 @@
 """What test_loops.py runs in each process group."""
 
 import contextlib
-import io
 import json
 from unittest import mock
 
@@ -92,7 +91,4 @@ def main(root):
             with pytest.raises(UserError) as refusal:
                 fault(maker(here / name)())
             report[name] = refusal.value.message
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            faults.warned_of(maker(here / "warned")())
-        report["warnings"] = said.getvalue()
     (here / f"report-{rank}.json").write_text(json.dumps(report))

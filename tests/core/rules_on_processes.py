@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from accelerate import PartialState
 from accelerate.utils import TorchDynamoPlugin, gather_object
-from habits import fit, mlp, table
+from habits import Plain, fit, mlp, table
+from helpers import logged
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -52,6 +53,47 @@ def a_repeated_mean_counts_once_for_each_sample(make):
     accelerator, values = make(), torch.arange(17.0) ** 2
     gathered = [accelerator.gather_for_metrics(x.mean().repeat(8)) for x in accelerator.prepare(DataLoader(values, 8))]
     assert len(torch.cat(gathered)) == 17 and torch.cat(gathered).mean() == pytest.approx(values.mean())
+
+
+@rule
+def what_a_step_logs_of_its_own_batch_is_the_whole_batchs(make):
+    accelerator, net, whole = make(), mlp(), []
+    inputs, labels = table(25).tensors
+    model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0), DataLoader(table(25), 8))
+    for _ in accelerator.epochs(loader, 1):
+        for x, y in loader:
+            accelerator.backward(loss := F.cross_entropy(model(x), y))
+            optimizer.step()
+            accelerator.log({"mean": x.mean(), "seconds_per_step": accelerator.process_index})
+            if accelerator.is_main_process:
+                accelerator.log({"on_main": loss.item()})
+            if accelerator.updates == 3:
+                break
+        accelerator.log({"last": loss.item()})
+    accelerator.end_training()
+    for x, y in zip(inputs[:24].split(8), labels[:24].split(8)):
+        whole += [x.mean().item(), F.cross_entropy(net(x), y).item()]
+    found = [row[name] for row in logged(accelerator.run_dir) for name in ("mean", "on_main", "last") if name in row]
+    assert found == pytest.approx([*whole, whole[-1]], rel=1e-5)
+
+
+@rule
+def a_first_share_without_targets_may_give_a_plain_zero(make):
+    def loss(model, x, y):
+        return F.cross_entropy(model(x), y) if (y >= 0).any() else model(x).sum() * 0
+
+    data = table(24)
+    data.tensors[1][:4] = -100
+    trained = [fit(each, mlp(), DataLoader(data, 8), loss=loss).state_dict() for each in (make(), Plain())]
+    torch.testing.assert_close(*trained)
+
+
+@rule
+def a_batch_without_labels_is_no_divergence(make):
+    data = table(24)
+    data.tensors[1][8:16] = -100
+    trained = [fit(each, mlp(), DataLoader(data, 8)).state_dict() for each in (make(), Plain())]
+    torch.testing.assert_close(*trained)
 
 
 @rule

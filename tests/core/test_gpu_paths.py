@@ -1,6 +1,7 @@
 """What of the GPU path the pretended GPUs in tests/pretend cannot show: switches, restarts and NCCL's messages."""
 
 import copy
+import functools
 import subprocess
 import sys
 import threading
@@ -131,6 +132,8 @@ def test_leaving_a_group_that_waits_for_the_others_is_given_up(monkeypatch):
     monkeypatch.setattr(launch, "LEAVING_SECONDS", 0.05)
     monkeypatch.setattr(launch.dist, "is_initialized", lambda: True)
     monkeypatch.setattr(launch.dist, "destroy_process_group", left := mock.Mock(side_effect=others_came.wait))
+    monkeypatch.setattr(launch, "leaver", functools.cache(launch.leaver.__wrapped__))
+    launch.leaver()
     (leaving := threading.Thread(target=launch.leave_group)).start()
     leaving.join(60)
     still_waiting = leaving.is_alive()
@@ -174,6 +177,17 @@ def test_fp16_on_a_cpu_is_recorded_as_the_float32_that_it_is(tmp_path, monkeypat
 def test_workers_are_forked_whatever_pythons_default():
     loader = Accelerator().prepare(shuffled(num_workers=1))
     assert loader.idle_shards[0].loader.multiprocessing_context.get_start_method() == "fork"
+
+
+def test_workers_are_spawned_if_the_script_asks_for_that(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "spawn")
+    assert Accelerator().prepare(shuffled(num_workers=1)).idle_shards[0].loader.multiprocessing_context is None
+
+
+def test_a_gpu_without_kernels_stops_the_run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("no kernel image is available")))
+    assert "cannot compute on this GPU: no kernel image" in refusal(launch.check_gpus)
 
 
 def test_gpus_that_torch_cannot_use_stop_the_run(monkeypatch):

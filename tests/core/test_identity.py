@@ -1,7 +1,6 @@
 """Which run a command continues: its own unfinished one, and never another's or a finished result."""
 
 import builtins
-import contextlib
 import io
 import os
 import runpy
@@ -12,30 +11,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from habits import fit, mlp, table
+from habits import a_launch, fit, mlp, table
 from helpers import checkpoint_steps, refusal, results
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from common import Accelerator
+from common.accelerator.batches.data_sketch import SAMPLES, Readings
 from common.accelerator.record import lookup
 from common.accelerator.record.folder import RunFolder
-from common.accelerator.run.run import Run
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 CONTINUE = "DDP_RECIPES_CONTINUE"
-
-
-@contextlib.contextmanager
-def a_launch():
-    """It may be killed, and leaves nothing in this process."""
-    try:
-        with contextlib.suppress(InterruptedError):
-            yield
-    finally:
-        if Run.open_run:
-            Run.open_run.close()
-        lookup.Launch.finished.clear()
 
 
 def die(epoch, _):
@@ -62,9 +49,13 @@ def resumed(folder):
     return results(folder)["resumed_from_step"]
 
 
+UNREAD = min(set(range(400)) - set(Readings(DataLoader(table(400)), SAMPLES).indices) - {*range(0, 400, 57)})
+
+
 def with_one_value_changed(column):
+    """In a sample that is not among those that are read."""
     data = table(400)
-    data.tensors[column][201] = 1 - data.tensors[column][201]
+    data.tensors[column][UNREAD] = 1 - data.tensors[column][UNREAD]
     return data
 
 

@@ -104,11 +104,6 @@ def test_what_would_be_wrong_is_refused_on_each_process(root, name):
     assert checkpoint_steps(folder) == ([4] if "step 8" in REFUSED[name].__doc__ else [])
 
 
-def test_a_steps_own_value_gets_one_warning_and_a_timing_none(root):
-    said = json.loads((root / "2/report-0.json").read_text())["warnings"]
-    assert said.count("Warning") == said.count("of its own batch") == 1
-
-
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("name", RULES)
 def test_the_rules_hold_on_processes(root, name, size):

@@ -133,8 +133,10 @@ def test_doctor_passes_with_the_file_that_the_wizard_writes(machines, tmp_path):
     assert [job.finish() for job in jobs] == [0, 0], jobs[0].output
     rows = [line.split() for line in jobs[0].output.splitlines() if " cpu" in line and "threads:" not in line]
     assert [(row[1], row[-1]) for row in rows] == [("0", "True"), ("1", "False")]
-    assert not machines.namespaces or [row[-3] for row in rows] == ["wire", "wire"]
     assert "all-reduce: correct" in jobs[0].output and "not shared" in jobs[0].output
+    if not machines.namespaces:
+        pytest.skip("the choice of an interface shows only between network namespaces")
+    assert [row[-3] for row in rows] == ["wire", "wire"]
 
 
 def test_a_killed_machine_ends_the_other_and_an_empty_one_replaces_it(machines, tmp_path):

@@ -1,12 +1,16 @@
 """The libraries' private names that we rely on. Each test fails if its library changes one."""
 
 import pickle
+from unittest import mock
 
 import accelerate
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
+from helpers import run_in_groups
 from torch import nn
 
 
@@ -36,10 +40,37 @@ def test_a_compiled_module_leads_back_and_dynamo_has_its_switch():
     assert torch.compile(model := nn.Linear(1, 1))._orig_mod is model and hasattr(torch._dynamo.config, "optimize_ddp")
 
 
-def test_ddps_reducer_can_be_armed_and_regrouped():
-    assert callable(torch.distributed.Reducer.prepare_for_backward) and callable(
-        torch.distributed.Reducer._rebuild_buckets
-    )
+def test_ddps_reducer_can_be_armed_and_regrouped_and_the_group_counts_its_collectives(tmp_path):
+    run_in_groups("core/test_private_names:use_the_reducer", tmp_path, [2])
+    assert (tmp_path / "seen").read_text() == "2 processes, gradient 0.5, 1 collective, regrouped True and False"
+
+
+def use_the_reducer(root):
+    accelerate.PartialState(cpu=True)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before = count()
+    model.reducer.prepare_for_backward([])
+    model.module(torch.full([1], float(dist.get_rank()))).sum().backward()
+    seen = f"{dist.get_world_size()} processes, gradient {model.module.weight.grad.item()}, "
+    seen += f"{count() - before} collective, "
+    seen += f"regrouped {model.reducer._rebuild_buckets()} and {model.reducer._rebuild_buckets()}"
+    if dist.get_rank() == 0:
+        (root / "seen").write_text(seen)
+
+
+def test_a_module_keeps_its_parts_in_three_tables():
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    assert (list(model._modules), list(model[0]._parameters)) == (["0"], ["weight", "bias"])
+    assert "running_mean" in model[0]._buffers
+
+
+def test_the_native_writers_get_the_path_where_verify_looks_for_it(tmp_path):
+    with mock.patch("torch.serialization._open_zipfile_writer", side_effect=OSError) as writer, pytest.raises(OSError):
+        torch.save(1, tmp_path / "a")
+    with mock.patch("safetensors.torch.serialize_file") as serialize:
+        safetensors.torch.save_file({}, tmp_path / "b")
+    assert (str(writer.call_args.args[0]), serialize.call_args.args[1]) == (str(tmp_path / "a"), tmp_path / "b")
 
 
 def test_every_batchnorm_shares_a_base_and_a_change_in_place_is_counted():
@@ -90,4 +121,7 @@ def test_a_loss_leaves_its_reduction_and_its_total_weight_in_the_graph():
     logits, labels = torch.zeros(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
     node = nn.functional.cross_entropy(logits, labels, torch.tensor([1.0, 4])).grad_fn
     assert (node._saved_total_weight, node._saved_reduction) == (5, 1)
+    assert (node._saved_target.equal(labels), node._saved_weight.tolist()) == (True, [1, 4])
+    assert (logits.sum(0).grad_fn._saved_dim, list(logits.sum(0).grad_fn._input_metadata[0].shape)) == ((0,), [2])
+    assert ((logits * 3).grad_fn._saved_other, (torch.tensor(4) * logits).grad_fn._saved_self) == (3, 4)
     assert nn.functional.mse_loss(logits, logits, reduction="sum").grad_fn._saved_reduction == 2

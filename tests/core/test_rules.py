@@ -6,7 +6,6 @@ import random
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -164,12 +163,9 @@ def test_registered_plain_data_is_restored_in_place():
     assert script() == (Best(2, [0, 1, 2]), 12, {"inner": {"steps": 12}})
 
 
-def test_load_state_is_named_and_one_process_may_leave_an_optimizer_unprepared(tmp_path, capsys):
+def test_one_process_may_leave_an_optimizer_unprepared(tmp_path):
     accelerator, scale = Accelerator(run_dir="run", config={}), torch.nn.Parameter(torch.ones(()))
-    with mock.patch("accelerate.Accelerator.load_state"):
-        accelerator.load_state("somewhere")
     fit(accelerator, mlp(), loss=lambda model, x, y: scale * model(x).mean(), after_step=SGD([scale], 0.1).step)
-    assert capsys.readouterr().err.count("load_state brings") == 1
     assert scale != 1 and results(tmp_path / "run")["steps"] == 12
 
 

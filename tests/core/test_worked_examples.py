@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import logged, results, run_in_groups
 from safetensors.torch import load_file
-from worked_examples import SAMPLES, parts
+from worked_examples import SAMPLES, parts, stage_parts
 
 every_size = pytest.mark.parametrize("size", [1, 2, 3])
 
@@ -43,3 +43,18 @@ def test_a_loop_over_steps_closes_its_accumulation_at_each_epochs_end(root, size
     weights, _ = plain(3, 10)
     torch.testing.assert_close(load_file(root / f"steps-{size}/model.safetensors"), weights)
     assert [results(root / f"steps-{size}")[name] for name in ("world_size", "steps")] == [size, 10]
+
+
+@every_size
+def test_two_stages_train_as_in_plain_pytorch_and_resume_in_the_second(root, size):
+    model, dataset = stage_parts().values()
+    for trained, rate in (model.head, 0.1), (model, 0.01):
+        optimizer = torch.optim.SGD(trained.parameters(), rate)
+        for inputs, labels in list(torch.utils.data.DataLoader(dataset, 32)) * 3:
+            model.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+    whole, resumed = (root / f"{name}-{size}/all" for name in ("whole", "resumed"))
+    torch.testing.assert_close(load_file(whole / "model.safetensors"), dict(model.state_dict()))
+    assert (whole / "model.safetensors").read_bytes() == (resumed / "model.safetensors").read_bytes()
+    assert [results(resumed)[name] for name in ("world_size", "resumed_from_step")] == [size, 7]

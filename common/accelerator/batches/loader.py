@@ -2,22 +2,23 @@
 
 import collections
 import itertools
+import multiprocessing
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ..errors import UserError
-from ..processes.watch import obey_only_parent
+from ..processes.workers import obey_only_parent
 from . import randomness
 from .micro_batches import MicroBatch, Splitter
 from .randomness import SeedKey, reseed, watching_for_draws
 
 KEPT_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
+MOST_DRAWN_AHEAD = 10_000  # batches of a loop that was left: a sampler may be all but endless
 
 
 class Request(NamedTuple):
@@ -74,7 +75,8 @@ class Shard:
         self.upcoming: Iterator[Request] = iter(())
         self.generator = torch.Generator()  # the workers' seeds are drawn from it
         # A stop signal would kill a fork server, and the workers with it, before the save.
-        forked = "fork" if source.num_workers and sys.platform == "linux" else None
+        may_fork = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+        forked = "fork" if source.num_workers and may_fork else None
         inner: DataLoader = DataLoader(
             fetcher,  # type: ignore[arg-type]
             batch_sampler=self,  # type: ignore[arg-type]
@@ -84,9 +86,7 @@ class Shard:
             generator=self.generator,
             **{name: getattr(source, name) for name in KEPT_SETTINGS},
         )
-        # Accelerate would import `datasets` and pandas, for over a second, only to ask whether `fetcher` is theirs.
-        with mock.patch("accelerate.data_loader.is_datasets_available", lambda: False, create=True):
-            self.loader = prepare(inner)
+        self.loader = prepare(inner)
 
     def __iter__(self) -> Iterator[Request]:
         return self.upcoming
@@ -157,14 +157,20 @@ class Loader(DataLoader):
                 reseed(*randomness.sample_order(loop, number))
 
     def micro_batches(
-        self, order: SeedKey, noise: SeedKey, splitter: Splitter, rank: int, first_batch: int = 0
+        self,
+        order: SeedKey,
+        noise: SeedKey,
+        splitter: Splitter,
+        rank: int,
+        first_batch: int,
+        note_cut: Callable[[int], None],
     ) -> Iterator[tuple[MicroBatch, Any]]:
         """This process's share of one loop, with the collated samples. The places seed the sampler and the samples."""
-        batches = self.batches(order)
+        batches = enumerate(self.batches(order))
         planned: collections.deque[MicroBatch] = collections.deque()  # the samples are fetched ahead
 
         def requests() -> Iterator[Request]:
-            for batch_number, batch in itertools.islice(enumerate(batches), first_batch, None):
+            for batch_number, batch in itertools.islice(batches, first_batch, None):
                 parts, real = splitter.split(len(batch))
                 per_process = splitter.per_process(len(batch))
                 for number, part in enumerate(parts):
@@ -187,8 +193,16 @@ class Loader(DataLoader):
             shard.loader.end()  # or after a `break` Accelerate takes it to be still running
             self.idle_shards.append(shard)
             if self.stateful:  # so that its state does not depend on how far ahead the workers were
-                collections.deque(batches, maxlen=0)
+                draw_until(batches, done + MOST_DRAWN_AHEAD)
+                if done + MOST_DRAWN_AHEAD < self.length:
+                    note_cut(done + MOST_DRAWN_AHEAD)
         require_whole(self.dataset, done, self.length)
+
+
+def draw_until(batches: Iterator[tuple[int, Any]], last: float) -> None:
+    for number, _ in batches:
+        if number >= last:
+            break
 
 
 def require_whole(dataset: Any, batches: int, expected: int) -> None:

@@ -15,10 +15,9 @@ def seed_unseeded_generators() -> None:
     # Private: torch.manual_seed leaves a note for CUDA. A seed from the system has 64 bits.
     if torch.initial_seed() >= 2**32 and not any(torch.cuda._lazy_seed_tracker.get_calls()):
         torch.manual_seed(0)
+        random.seed(0)  # its own state does not tell
     if numpy_words()[0] == TOP_BIT and numpy_words()[-1] != WORDS:
         np.random.seed(0)
-    if python_has_system_seed():
-        random.seed(0)
 
 
 def scripts_seeds() -> list[Any]:
@@ -40,18 +39,6 @@ def numpy_words() -> tuple[int, ...]:
     """As `random` gives its own: the words, and then how many of them are used up."""
     state: Any = np.random.get_state()
     return *state[1].tolist(), state[2]
-
-
-def python_has_system_seed() -> bool:
-    """`random.seed` mixes the seed's words into the state in turn, over and over. The system's seed has 624 words, and
-    a script's only a few. So undoing the mixing gives either no word twice, or the same few again and again."""
-    state = random.getstate()[1]
-    if state[0] != TOP_BIT:
-        return False
-    start = np.random.RandomState(19650218).get_state()[1].tolist()  # type: ignore[index]
-    halfway = {i: (state[i] + i) % 2**32 ^ mixed(state[i - 1]) * 1566083941 % 2**32 for i in range(3, WORDS)}
-    seed = {(halfway[i] - (start[i] ^ mixed(halfway[i - 1]) * 1664525)) % 2**32 for i in range(4, WORDS)}
-    return len(seed) > WORDS // 2
 
 
 def mixed(word: int) -> int:

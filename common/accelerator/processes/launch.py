@@ -1,6 +1,9 @@
 """From whichever launcher started us to one checked group of processes."""
 
-import ctypes
+import contextlib
+import functools
+import gc
+import io
 import os
 import socket
 import sys
@@ -20,7 +23,8 @@ from accelerate.utils import InitProcessGroupKwargs
 from ..display.console import outlive_readers
 from ..errors import UserError, refuse_if_any, refused_before_restart, warn_once
 from . import machine
-from .watch import end_with_parent, watch
+from .watch import watch
+from .workers import end_with_parent
 
 SHARDING_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
 THREADS_AT_IMPORT = torch.get_num_threads()
@@ -62,6 +66,8 @@ def join_processes(group: InitProcessGroupKwargs, cpu: bool = False) -> bool:
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate cannot pass its successor
     # Accelerate would drop a timeout that equals its own default for NCCL, which is not gloo's.
     PartialState(cpu, **group.to_kwargs() | {"timeout": group.timeout})
+    if dist.is_initialized():
+        leaver()
     return cpu
 
 
@@ -92,21 +98,37 @@ def compute_bitwise(device: torch.device, threads: int) -> None:
         tune_gpus(bitwise=True)
 
 
+@functools.cache
+def leaver() -> tuple[threading.Thread, threading.Event]:
+    """Started early, since Python 3.12.0 to 3.12.2 refuse a new thread at exit."""
+    is_time = threading.Event()
+
+    def leave() -> None:
+        is_time.wait()
+        dist.destroy_process_group()
+
+    thread = threading.Thread(target=leave, daemon=True)
+    thread.start()
+    return thread, is_time
+
+
 def leave_group() -> None:
     """NCCL waits here for the other processes, which never come if this one alone has called sys.exit."""
-    if not dist.is_initialized():
+    if not (dist.is_initialized() and leaver.cache_info().currsize):
         return
-    leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
-    leaving.start()
-    leaving.join(LEAVING_SECONDS)
+    thread, is_time = leaver()
+    is_time.set()
+    thread.join(LEAVING_SECONDS)
     # gloo's threads need Python to free their last tensors. Once it has begun to exit, that aborts the process.
     machine.let_threads_settle()
 
 
 def fail_at_exit() -> None:
-    """Python ignores a status from its own exit handlers. C's run after them, when all files are flushed."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    """Python ignores a status from its own exit handlers, and os._exit flushes nothing."""
+    for file in (each for each in gc.get_objects() if issubclass(type(each), io.IOBase)):
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
+    os._exit(1)
 
 
 def launch_faults(accelerator: Accelerator) -> list[str]:
@@ -145,6 +167,13 @@ def check_gpus() -> None:
             f"{processes} processes on a machine with {gpus} GPUs. "
             "Lower --num_processes, or use accelerate_configs/cpu.yaml."
         )
+    try:  # is_available() only counts devices
+        torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").add(1).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"torch {torch.__version__} cannot compute on this GPU: {str(error).splitlines()[0]}. Install a build of "
+            "torch that supports it, or free it. To train on the CPU, use cpu.yaml."
+        ) from None
     if processes < gpus:
         warn_once(f"{gpus - processes} of this machine's {gpus} GPUs are idle. Raise --num_processes to use them.")
 

@@ -31,6 +31,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run the same command again
 STOP_PATIENCE_SECONDS = max(5, int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) - 10)
 ANSWER_SECONDS = 2.0
+FINISH = b"\0"  # no signal has this number
 KNOWN_FAILURES = {
     "does not have a deterministic implementation": "bitwise cannot be kept on this device. Replace that operation.",
     "Expected to have finished reduction": "the model left a parameter unused. Set find_unused_parameters=True.",
@@ -71,7 +72,7 @@ class Watch:
         thread = threading.Thread(target=self.keep_watch, args=[pipe], daemon=True)
         thread.start()
         self.undo.callback(thread.join, ANSWER_SECONDS)
-        self.undo.callback(os.write, pipe[1], b"\0")
+        self.undo.callback(os.write, pipe[1], FINISH)
         self.undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1]))
         for number in STOP_SIGNALS:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
@@ -108,7 +109,11 @@ class Watch:
     def keep_watch(self, pipe: tuple[int, int]) -> None:
         asked_at = None
         listening = bool(self.store)
-        while 0 not in (received := os.read(pipe[0], 64) if select.select(pipe[:1], [], [], 0.5)[0] else b""):
+        while True:
+            is_readable = select.select([pipe[0]], [], [], 0.5)[0]
+            received = os.read(pipe[0], 64) if is_readable else b""
+            if FINISH in received:
+                break
             if not asked_at and self.stop_requested | any(number in STOP_SIGNALS for number in received):
                 asked_at = time.monotonic()
             patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause)
@@ -133,6 +138,15 @@ class Watch:
         if UserError.latest:
             claim(f"{self.name} report")  # this machine has printed it
             self.answer(error=UserError.latest)
+
+    def differs_at_exit(self, count: int) -> bool:
+        """From those that have exited already. Nobody waits, and the last process sees them all."""
+        if not self.store:
+            return False
+        with contextlib.suppress(dist.DistError):
+            self.store.append("counts at exit", f"{count} ")
+            return len(set(self.store.get("counts at exit").split())) > 1
+        return False
 
     def roll_call(self) -> dict[int, dict[str, str]]:
         answers = {self.rank: {"stack": self.whereabouts()}}
@@ -219,34 +233,3 @@ def by_place(answers: dict[int, dict[str, str]]) -> str:
     for rank in sorted(answers):
         ranks.setdefault(answers[rank]["stack"], []).append(rank)
     return "".join(f"\n\nProcess {a_few(each)}: {stack.rstrip().lstrip(' ')}" for stack, each in ranks.items())
-
-
-def end_with_parent(parent: int, grace_seconds: float) -> None:
-    """Once `parent` has gone, ask this process to stop, and end it if it has not after the grace period."""
-
-    def wait() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.25)
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(grace_seconds)
-        os._exit(STOPPED_STATUS)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-def obey_only_parent(*_: object) -> None:
-    """For loader processes. Signals reach a job's every process, and theirs must outlive the last step."""
-    if sys.platform != "linux":  # it cannot tell who has sent a signal, and the parent ends them with SIGTERM
-        for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
-            signal.signal(number, signal.SIG_IGN)
-        return
-    parent = os.getppid()
-
-    def wait() -> None:
-        while os.getppid() == parent:
-            if (received := signal.sigtimedwait(STOP_SIGNALS, 0.25)) and received.si_pid == parent:
-                break
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=wait, daemon=True).start()

@@ -1,18 +1,18 @@
 """The run's folder, which only the main process touches: who may use it, and what a run leaves there."""
 
 import contextlib
-import fcntl
 import json
 import time
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import formats
 from ..errors import UserError, refuse_if_any, warn
 from ..saving import checkpoint
-from ..saving.files import as_json, checksum, lock, read_json, remove_scratch
+from ..saving.files import as_json, checksum, read_json, remove_scratch
+from ..saving.lock import Lock
 from . import secrets
 from .metrics_log import Row
 from .own_files import OwnFiles
@@ -46,13 +46,13 @@ class RunFolder:
         self.report = path / "report.png"
         self.checkpoints = path / "checkpoints"
         self.own = OwnFiles(path)
-        self.lock_file: IO[str] | None = None
+        self.lock = Lock(path / ".lock")
 
     def claim(self) -> ResumePoint:
         """It stops at a run that cannot be read, which may well be the one that is asked for."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self.take_lock(time.monotonic() + LOCK_PATIENCE_SECONDS):
+            if not self.lock.take(time.monotonic() + LOCK_PATIENCE_SECONDS):
                 raise UserError(f"{self.path} is in use by another job. Wait for it, or choose another folder.")
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
@@ -62,27 +62,13 @@ class RunFolder:
             self.own.adopt(formats.unrecorded_files(self.path))
         return ResumePoint(folder, progress, results)
 
-    def take_lock(self, deadline: float) -> bool:
-        self.lock_file = (self.path / ".lock").open("a")
-        while not lock(self.lock_file, wait=False):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.1)
-        return True
-
-    def release(self) -> None:
-        if self.lock_file and not self.lock_file.closed:
-            with contextlib.suppress(OSError):  # closing is not enough while a loader's worker has the file too
-                fcntl.flock(self.lock_file, fcntl.LOCK_UN)
-            self.lock_file.close()
-
     def is_in_use(self, deadline: float) -> bool:
         try:
-            return not self.take_lock(deadline)
+            return not self.lock.take(deadline)
         except OSError:  # `claim` says why
             return False
         finally:
-            self.release()
+            self.lock.release()
 
     def refuse_if_in_other_use(self, overwriting: str) -> None:
         """Such a folder was probably named by mistake."""

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import hashlib
 import inspect
+import re
 from typing import NamedTuple
 
 import torch
@@ -224,6 +225,13 @@ def is_finished(settings: Settings, now: Row, earlier: ResumePoint) -> bool:
     if progress and settings.bitwise and progress["platform"] not in (None, now["platform"]):
         warn(f"bitwise ran on {progress['platform']}, and now on {now['platform']}: the bytes may differ.")
     return False
+
+
+def multiplies_by_processes(settings: Settings) -> bool:
+    """Or gives their number a name of its own."""
+    count = rb"[\w.]*(num_processes|world_size)(\(\))?"
+    pattern = rb"\*=?\s*%b|(num_processes|world_size)(\(\))?\s*\*|= %b\s*$" % (count, count)
+    return any(re.search(pattern, text, re.MULTILINE) for _, text in code.sources(settings.script).values())
 
 
 def refuse_multiplied_schedule(schedulers: list[LRScheduler], length: Length, processes: int, meant: int) -> None:

@@ -50,6 +50,11 @@ def place_in_launch(settings: Settings) -> Row:
     return {"runs": len(Launch.finished), "with_its_config": Launch.finished.count(config_digest(settings))}
 
 
+def author(settings: Settings) -> Row:
+    """Of a state that the script saves itself. Not the config, to which a flag for resuming would add."""
+    return {"script": settings.script.stem, "earlier_runs": len(Launch.finished)}
+
+
 def new_folder(settings: Settings, tag: object) -> Path:
     parts = settings.script.stem, settings.facts.get("label"), config_digest(settings), code.digest(tag)[:6]
     return settings.runs / "-".join(filter(None, parts))
@@ -191,5 +196,5 @@ def move_away(settings: Settings, path: Path) -> Path:
         shutil.copytree(path, moved.with_name(f".{moved.name}"), symlinks=True).rename(moved)
         folder.clear()
     finally:
-        folder.release()
+        folder.lock.release()
     return moved

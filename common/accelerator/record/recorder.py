@@ -1,6 +1,7 @@
 """What a run reads from its folder and writes there. Every process makes the same calls; the main one does the work."""
 
 import contextlib
+import math
 import os
 import shutil
 import statistics
@@ -17,7 +18,7 @@ from .. import formats
 from ..batches.loader import Loader
 from ..display import summary
 from ..display.console import Progress, cell
-from ..errors import UserError, a_few, warn
+from ..errors import UserError, a_few, warn, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..run.position import Length
@@ -31,9 +32,13 @@ from ..steps.losses import TERMS_DISAGREE
 from . import code, identity, lookup, provenance, secrets
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
-from .metrics_log import VALIDATION, Logged, MetricsLog, Row, Scores, add_up, merged, refuse_unshared
+from .merging import Merger, refuse_unshared
+from .metrics_log import VALIDATION, MetricsLog, Row, Scores
+from .pending import Logged, Told, add_up
 from .saver import Saver
 from .trackers import Trackers
+
+MOST_FP16_OVERFLOWS = 20  # in a row; by then the loss scale has fallen below 1
 
 
 class Recorder:
@@ -50,9 +55,9 @@ class Recorder:
         self.settings = prepared.settings
         self.state = state
         self.metadata = identity.describe(accelerator, prepared, state, loader, length)
-        identity.refuse_multiplied_schedule(
-            state.schedulers(), length, prepared.processes, self.metadata["schedule_steps"]
-        )
+        if identity.multiplies_by_processes(self.settings):
+            meant = self.metadata["schedule_steps"]
+            identity.refuse_multiplied_schedule(state.schedulers(), length, prepared.processes, meant)
         self.metadata["place_in_launch"] = lookup.place_in_launch(self.settings)
         if self.settings.continued:
             os.environ.pop(CONTINUE, None)  # it means one run
@@ -62,6 +67,8 @@ class Recorder:
         self.folder = RunFolder(self.settings.folder)
         self.saver = Saver(self.folder, self.settings.keep_checkpoints)
         self.log = MetricsLog()
+        self.merger = Merger(prepared.processes, self.headline)
+        self.most_overflows = MOST_FP16_OVERFLOWS if state.scaler else length.steps_per_epoch - 1
         self.trackers = Trackers(accelerator)
         self.best = BestWeights(self.settings.best, state.scored, self.folder, self.log)
         self.check_outcome = OutcomeCheck(state)
@@ -74,6 +81,10 @@ class Recorder:
             self.is_finished = identity.is_finished(self.settings, self.metadata, self.earlier)
         lookup.Launch.held = self.folder.path
 
+    @property
+    def headline(self) -> str:
+        return (self.settings.best or "").partition(":")[2]
+
     @contextlib.contextmanager
     def releasing_on_failure(self) -> Iterator[None]:
         try:
@@ -84,7 +95,7 @@ class Recorder:
 
     def release(self) -> None:
         futures.wait(self.saver.in_flight)
-        self.folder.release()
+        self.folder.lock.release()
         lookup.Launch.held = None
 
     def claim(self, length: Length) -> ResumePoint:
@@ -176,20 +187,22 @@ class Recorder:
         elif not self.panel[1] and split != "scores":
             self.panel = split, None
 
-    def write_logs(
-        self, all_pending: Sequence[tuple[list[Any], list[Logged], bool]], epoch: int, flush_losses: bool
-    ) -> None:
+    def write_logs(self, everyone: Sequence[Told], epoch: int, flush_losses: bool) -> None:
         """Takes every process's pending logs. The order of the rows does not depend on when the syncs fell."""
-        if any(doubt for *_, doubt in all_pending):
+        if any(told.terms_disagree for told in everyone):
             raise UserError(TERMS_DISAGREE)
         log = self.log
         done = self.prepared.position.updates
         rates = self.prepared.pending.rates
         rows = []
-        for step, values in add_up([part for parts, *_ in all_pending for part in parts]).items():
+        totals = add_up([loss for told in everyone for loss in told.losses.values()])
+        if not (self.state.scaler or all(math.isfinite(values["loss"]) for values in totals.values())):
+            self.check_outcome(done)
+            warn_once("a loss that is NaN or infinite has left the weights finite. The logged mean leaves it out.")
+        for step, values in totals.items():
             if step > done:  # a script that accumulates by hand has left an update open
                 continue
-            log.add_values(step, values, scaler_skips=bool(self.state.scaler))
+            log.add_values(step, values, self.most_overflows)
             log.rates = [rate for _, its_rates in sorted(rates.get(step, {}).items()) for rate in its_rates]
             self.progress.latest_loss = values["loss"]
             if step % self.settings.log_every == 0 and log.unlogged_losses:
@@ -197,7 +210,7 @@ class Recorder:
         if flush_losses and log.unlogged_losses:
             rows.append(log.take_row(done, epoch))
         rates.clear()
-        rows += [row for row in merged([logged for _, logged, _ in all_pending]) if not log.has_just_logged(row)]
+        rows += [row for row in self.merger.rows(everyone) if not log.has_just_logged(row)]
         if rows and self.accelerator.is_main_process:
             rows.sort(key=lambda row: row["step"])
             log.rows += rows
@@ -232,7 +245,7 @@ class Recorder:
     def results(self, ended_early: bool) -> Row:
         log = self.log
         results: Row = self.identity() | {
-            "position": asdict(self.prepared.position) | {"samplings": []},
+            "position": asdict(self.prepared.position) | {"samplings": [], "last_drawn": {}},
             "ended_early": ended_early,
             "world_size": self.accelerator.num_processes,
             "device": self.accelerator.device.type,
@@ -284,11 +297,10 @@ class Recorder:
     def draw_report(self, results: Row) -> None:
         split, draw = self.panel
         panel = (lambda figure: draw(figure, split)) if draw else None
-        headline = (self.settings.best or "").partition(":")[2]
         try:
             from ..display import report  # matplotlib is slow to import
 
-            png = report.draw_report(results, self.log.rows, split, headline, panel)
+            png = report.draw_report(results, self.log.rows, split, self.headline, panel)
             self.folder.own.write(self.folder.report, png)
         except (Exception, UserError) as error:
             if self.folder.own.owns(self.folder.report):  # of an earlier result

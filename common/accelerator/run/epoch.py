@@ -155,14 +155,11 @@ class Epoch:
     def eager_if(self, short: bool) -> contextlib.AbstractContextManager[Any]:
         """Running an epoch's short last batch eagerly saves compiling the model again.
 
-        Not under CUDA graphs: an eager step would need its own memory, beside the graphs' pool.
+        Not on a GPU, where it may not fit: flex_attention then builds all its scores, and CUDA graphs keep their pool.
         """
-        gradients = self.run.steps.gradients
-        if not (short and has_compiled()):
-            return contextlib.nullcontext()
-        graphs = gradients.accelerator.state.dynamo_plugin.mode in ("reduce-overhead", "max-autotune")
-        on_gpu = gradients.accelerator.device.type == "cuda"
-        return torch.compiler.set_stance("default" if graphs and on_gpu else "force_eager")
+        if short and has_compiled() and self.run.prepared.device.type == "cpu":
+            return torch.compiler.set_stance("force_eager")
+        return contextlib.nullcontext()
 
     def leave(self) -> None:
         if loop := self.training_loop():  # the script has kept the iterator

@@ -8,7 +8,7 @@ from typing import Any
 from ..batches import randomness
 from ..batches.loader import Loader
 from ..batches.micro_batches import MicroBatch
-from ..errors import UserError
+from ..errors import TWO_STAGES, UserError
 from ..observer import notify
 from ..processes.exchange import collectives
 from ..processes.watch import watch
@@ -24,6 +24,8 @@ class Evaluation:
 
 class Evaluations:
     """The loops that are open, the innermost last."""
+
+    completed_in_launch = 0  # no sync follows a script's last loops, so the processes compare this at exit
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
@@ -59,13 +61,14 @@ class Evaluations:
                 if position.updates != updates:
                     raise UserError(
                         "a second loader feeds the training steps, but only the one given to accelerator.epochs "
-                        "can be resumed. Join the data sets in one, whose samples hold a part of each."
+                        f"can be resumed. Join the data sets in one, whose samples hold a part of each. {TWO_STAGES}"
                     )
                 self.enter(evaluation, micro_batch)
                 micro_step = randomness.evaluation_body(noise, micro_batch.batch_number, micro_batch.number)
                 randomness.reseed(*micro_step, device=prepared.device)
                 yield batch
         self.completed += 1
+        Evaluations.completed_in_launch += 1
         self.latest = evaluation
 
     @property

@@ -18,6 +18,7 @@ class Position:
     # The number of the loader and the place of each loop over a sampler that has state of its own.
     samplings: list[list[int]] = field(default_factory=list)
     samplings_at_opening: int = 0
+    last_drawn: dict[str, int] = field(default_factory=dict)  # by such a loop, if it was not drawn to its end
     loss_units: list[float] = field(default_factory=list)  # under fp16, for each call of `backward` in a step
 
 

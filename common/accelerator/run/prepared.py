@@ -1,6 +1,5 @@
 """What a script has prepared, and all that exists before its run begins."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..batches import randomness
 from ..batches.loader import Loader
-from ..batches.micro_batches import MicroBatch, Splitter
+from ..batches.micro_batches import Splitter
 from ..batches.randomness import SeedKey
 from ..processes.group import copy_from_main, from_main
-from ..record.metrics_log import PendingLogs
+from ..record.pending import PendingLogs
 from ..settings import Settings
 from ..steps.optimizer import Optimizer
 from ..steps.replicas import Replica
@@ -34,6 +33,7 @@ class Prepared:
         self.replicas: list[Replica] = []
         self.optimizers: list[Optimizer] = []
         self.seed = 0
+        self.loaded_own_state = ""  # the folder, if load_state has read what this script saved within its loop
         self.position = Position()
         self.pending = PendingLogs()
 
@@ -56,7 +56,12 @@ class Prepared:
         self, loader: Loader, order: SeedKey, noise: SeedKey, splitter: Splitter, first_batch: int = 0
     ) -> closing[Any]:
         """One loop over a loader. It is noted where a resume has to draw its order again."""
+        sampling = None
         if loader.stateful and loader in self.loaders:
-            self.position.samplings.append([self.loaders.index(loader), *order])
-        loop: Iterator[tuple[MicroBatch, Any]] = loader.micro_batches(order, noise, splitter, self.rank, first_batch)
-        return closing(loop)  # type: ignore[type-var]
+            sampling = [self.loaders.index(loader), *order]
+            self.position.samplings.append(sampling)
+
+        def note_cut(last: int) -> None:
+            self.position.last_drawn[str(sampling)] = last
+
+        return closing(loader.micro_batches(order, noise, splitter, self.rank, first_batch, note_cut))  # type: ignore[type-var]

@@ -4,15 +4,16 @@ Code between `for epoch` and `for batch` runs again when a run resumes within an
 already. So what that code logs is dropped, and if it has changed any state, the checkpoint is loaded once more.
 """
 
-import collections
+import math
 from collections.abc import Callable
 
 from torch.optim.lr_scheduler import LambdaLR
 
 from .. import formats
+from ..batches.loader import draw_until
 from ..errors import UserError, warn
 from ..processes.exchange import exchange
-from ..processes.group import on_main
+from ..processes.group import from_main, on_main
 from ..record.metrics_log import Row
 from ..record.recorder import Recorder
 from ..saving.files import read_json
@@ -48,6 +49,12 @@ class MidEpochResume:
 def resume(prepared: Prepared, state: TrainingState, variables: Variables, record: Recorder) -> MidEpochResume | None:
     checkpoint, progress, _ = record.earlier
     if not (checkpoint and progress):
+        if folder := from_main(prepared.loaded_own_state):
+            raise UserError(
+                f"this script saved {folder} within its loop, and load_state brings back no place in the run, so every "
+                "epoch would be trained again. To resume, run the first command again as it was. For a warm start, "
+                "load only the weights, with load_state_dict."
+            )
         return None
 
     def restore_checkpoint() -> None:
@@ -90,7 +97,8 @@ def replay_samplers(prepared: Prepared, done: int) -> None:
             loader = prepared.loaders[number]
             if len(place) == 2:  # a training loop's: the seed, and the epoch from 1
                 loader.set_epoch(place[1] - 1)
-            collections.deque(loader.batches(tuple(place)), maxlen=0)
+            last = position.last_drawn.get(str([number, *place]), math.inf)
+            draw_until(enumerate(loader.batches(tuple(place))), last)
 
 
 def restore_finished(state: TrainingState, variables: Variables, record: Recorder, results: Row) -> bool:

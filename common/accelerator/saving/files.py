@@ -1,8 +1,6 @@
-"""Files that are whole or absent, whenever the process is killed, and locks that die with it."""
+"""Files that are whole or absent, whenever the process is killed."""
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
@@ -12,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import UserError, warn
+from ..errors import UserError
 
 
 @contextlib.contextmanager
@@ -76,16 +74,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def lock(file: IO[Any], wait: bool) -> bool:
-    """Whether we now hold the lock. The system releases it when the file closes or the process dies."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        warn(f"the file system of {file.name} has no locks, so a second job there would go unnoticed.")
-    return True

@@ -11,6 +11,7 @@ from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
 from ..processes.group import from_main
 from ..processes.watch import watch
+from ..record.pending import Loss
 from ..run.prepared import Prepared
 from ..saving.state import parameters_of
 from . import losses
@@ -57,32 +58,34 @@ class Steps:
         if micro_step.closes_step and self.stepped:
             self.look_at_used_gradients()
 
-        weighting = self.weigh(loss, count, reduction, micro_step)
+        kind, weighting = self.weigh(loss, count, reduction, micro_step)
         if self.gradients.accelerator.scaler and weighting.targets is not None:
             weighting = self.within_fp16(weighting, micro_step)
         name = f"loss_{micro_step.backwards + 1}" if micro_step.backwards else "loss"
-        self.pending.add_loss(self.number, name, loss, weighting.weight)
-        self.pending.divisors[self.number, name] = self.gradients.backward(loss, weighting, options)
+        value = loss.detach().clone()  # it may lie in a CUDA graph's memory, which the next call takes back
+        divisor = self.gradients.backward(loss, weighting, options)
+        share = micro_batch.slice.weight if kind is Kind.SUM else None
+        self.pending.add_loss(Loss(self.number, name, share, value, weighting.weight, divisor))
 
-    def weigh(self, loss: Tensor, count: Any, reduction: str | None, micro_step: MicroStep) -> Weighting:
+    def weigh(self, loss: Tensor, count: Any, reduction: str | None, micro_step: MicroStep) -> tuple[Kind, Weighting]:
         micro_batch = micro_step.micro_batch
         samples = len(micro_batch.slice.offsets)
         batch = len(micro_batch.batch)
         each = micro_batch.slice.weight
         if count is not None:
             if reduction is None and micro_batch.real > 1 and each:
-                self.pending.doubts.append(losses.disagrees_with_count(loss))
-            return Weighting(each * amount(count), each * amount(count), may_be_nan=True)
+                self.pending.disagreements.append(losses.disagrees_with_count(loss))
+            return Kind.TARGETS, Weighting(each * amount(count), each * amount(count), may_be_nan=True)
         found = losses.Reduction(Kind.SUM if reduction == "sum" else Kind.MEAN)
         if reduction is None and self.splits_batches:
             found = self.recognise(loss, micro_step)
         if found.kind is not Kind.TARGETS:
-            return Weighting(each * (1 if found.kind is Kind.SUM else samples / batch) / self.accumulation)
+            return found.kind, Weighting(each * (1 if found.kind is Kind.SUM else samples / batch) / self.accumulation)
         # A loss weighs its targets for each sample of the batch, and the step is divided by their mean afterwards.
         targets = amount(found.targets)
         weight = each * targets / batch / self.accumulation
         share = each * (self.usual_batch or batch) / batch
-        return Weighting(weight, share * targets, share * samples, may_be_nan=found.has_class_weights)
+        return found.kind, Weighting(weight, share * targets, share * samples, may_be_nan=found.has_class_weights)
 
     def recognise(self, loss: Tensor, micro_step: MicroStep) -> losses.Reduction:
         """All processes must agree whether they count targets, also one whose own loss does not show it."""
@@ -93,7 +96,7 @@ class Steps:
         if micro_batch.real > 1 and micro_batch.slice.weight:
             if found.question:
                 raise UserError(found.question)
-            self.pending.doubts.append(found.disagrees)
+            self.pending.disagreements.append(found.disagrees)
         if found.kind is Kind.EMPTY:
             if not earlier and micro_step.closes_step and not self.gradients.always_sends_counts:
                 raise UserError(f"this process's first loss is a plain zero, {losses.SAY_WHAT_IT_IS}")

@@ -1,0 +1,85 @@
+"""A lock that dies with its process."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from ..errors import banner
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+HEARTBEAT_SECONDS = 0.5
+SILENT_BEATS = 10  # after which a holder is taken to be dead
+
+
+class Lock:
+    """The system's. On a file system that has none, as some clusters', the holder keeps rewriting the file instead."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.held = contextlib.ExitStack()
+
+    def take(self, deadline: float) -> bool:
+        while not self.try_once():
+            self.release()
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self.held.close()
+
+    def try_once(self) -> bool:
+        file = self.held.enter_context(self.path.open("a"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            return self.try_lease()
+        self.held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough while a worker has the file too
+        return True
+
+    def try_lease(self) -> bool:
+        """Only a change tells of a living holder, since machines' clocks differ."""
+        if (found := self.path.read_text()) and not self.stays(found, SILENT_BEATS):
+            return False
+        name = uuid.uuid4().hex
+        self.path.write_text(name)
+        if not self.stays(name, 1):  # another job came at the same time
+            return False
+        released = threading.Event()
+        heart = threading.Thread(target=self.beat, args=[name, released], daemon=True)
+        heart.start()
+        self.held.callback(self.path.write_text, "")
+        self.held.callback(heart.join)
+        self.held.callback(released.set)
+        return True
+
+    def stays(self, text: str, beats: int) -> bool:
+        for _ in range(beats):
+            time.sleep(HEARTBEAT_SECONDS)
+            if self.path.read_text() != text:
+                return False
+        return True
+
+    def beat(self, name: str, released: threading.Event) -> None:
+        for number in itertools.count():
+            if released.wait(HEARTBEAT_SECONDS):
+                return
+            with contextlib.suppress(OSError), self.path.open("r+") as file:
+                if not file.read().startswith(name):
+                    print(banner(f"another job took {self.path.parent} while this one stood still."), file=sys.stderr)
+                    os._exit(1)
+                file.seek(0)
+                file.write(f"{name} {number}")
