@@ -112,7 +112,7 @@ def check_kill(trials: Trials, whole: Launch, place: StepId, where: str) -> list
     killed = trials.run(f"killing it {where}", where, whole.processes, Orders(kill_at=place))
     if not killed.failure.startswith("ended with status -9"):
         return [Finding(f"it could not be killed {where}. It {killed.failure or 'never got there'}", [])]
-    resumed = trials.run("resuming", where, whole.processes)
+    resumed = trials.run("resuming", where, whole.processes, Orders(after_downtime=True))
     if resumed.failure:
         return [Finding(f"killed {where}, the next launch {resumed.failure}", [findings.UNSAVED])]
     if len(resumed.trace.runs) <= place.run or resumed.trace.runs[place.run]["resumed from"] != place.step:

@@ -29,9 +29,15 @@ UNSAVED = (
     "closure or a library's object. Keep it in a variable there, or hand it to register_for_checkpointing."
 )
 POSITION = (
-    "a place that a resume does not restore: `islice`, or a `break` between `for epoch` and `for batch`, which runs "
-    "again. Use epochs(max_updates=), and break after the loop over the batches."
+    "a place that a resume does not restore: `islice`, `zip(range(…), loader)`, or a `break` between `for epoch` and "
+    "`for batch`, which runs again. Use enumerate or epochs(max_updates=), and break after the loop over the batches."
 )
+CLOCK = "a decision by a clock reading that was saved, and so includes the downtime. Add up each step's time instead."
+OWN_FILES = (
+    "a file that the script writes and reads back, which is no part of a checkpoint. Keep its content in a variable, "
+    "or use best= for the best weights."
+)
+BY_SIGN = {"own generator": OWN_GENERATOR, "position": POSITION, "clock": CLOCK, "own files": OWN_FILES}
 AFTER_LOOP = (
     "code after the loop that needs an object from within it that is no plain data, such as a figure. A finished run "
     "yields no epoch, so make that after the loop."
@@ -81,14 +87,11 @@ def gradient_causes(one: Trace, several: Trace) -> list[str]:
     assert several.lockstep
     if "own generator" in one.signs:
         return [OWN_GENERATOR]
-    sides = [
-        {side / samples for samples, side in each.squares if side % samples == 0 < samples - 1}
-        for each in (one, several)
-    ]
-    if sides[0] & sides[1] and {side for _, side in one.squares} != {side for _, side in several.squares}:
+    sides_differ = {side for _, side in one.squares} != {side for _, side in several.squares}
+    if sides_differ and rows_per_sample(one) & rows_per_sample(several):
         return [COMPARES_SAMPLES]
     if 0.8 < several.lockstep.ratio * several.largest_micro_batch / one.largest_micro_batch < 1.25:
-        return ['a sum of your own, given as a mean. Call accelerator.backward(loss, reduction="sum").']
+        return ['a sum of your own, written as a mean times a count. Call accelerator.backward(loss, reduction="sum").']
     causes = []
     if "collate" in one.signs:
         causes.append(
@@ -101,6 +104,11 @@ def gradient_causes(one: Trace, several: Trace) -> list[str]:
     causes.append("ids or an order from a set, which differ in each process that is launched. Use sorted.")
     causes.append("random draws that only some processes make, or from NumPy. Draw from torch, on every process.")
     return [*causes, COMPARES_SAMPLES]
+
+
+def rows_per_sample(trace: Trace) -> set[int]:
+    """Of the square matrices that may compare each sample with each."""
+    return {side // samples for samples, side in trace.squares if samples > 1 and side % samples == 0}
 
 
 def other_texts(one: Trace, several: Trace, tolerance: float, processes: int) -> Iterator[str]:
@@ -196,11 +204,12 @@ def other_variables_between_sizes(one: Trace, several: list[Trace], tolerance: f
 
 
 def after_kill(whole: list[Trace], resumed: list[Trace], killed: StepId) -> Iterator[Finding]:
-    causes = [OWN_GENERATOR] if "own generator" in whole[0].signs else [UNSAVED, POSITION]
+    seen = [cause for sign, cause in BY_SIGN.items() if sign in whole[0].signs]
+    causes = seen or [UNSAVED, POSITION]
     mains = whole[0], resumed[0]
     ours, theirs = ([run["steps"] for run in trace.runs] for trace in mains)
     if ours != theirs:
-        yield Finding(f"steps: {listed(ours)} unbroken, and {listed(theirs)} resumed", [POSITION, UNSAVED])
+        yield Finding(f"steps: {listed(ours)} unbroken, and {listed(theirs)} resumed", seen or [POSITION, UNSAVED])
     elif text := first(itertools.chain(other_steps(*mains, killed), other_reports(*mains, killed))):
         yield Finding(text, causes)
     names = dict.fromkeys(name for pair in zip(whole, resumed) for name in other_variables(*pair))

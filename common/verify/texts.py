@@ -24,6 +24,6 @@ def numbers_in(text: str) -> Iterator[Number]:
         label = re.findall(r"\w+", text[done : match.start()])[-3:]
         unit = TIME_UNIT.match(text, match.end())
         done = (unit or match).end()
-        if not (unit or accelerator.TIMING_NAME.search(" ".join(label))):
+        if not (unit or accelerator.is_timing(" ".join(label))):
             exponent = int(match[2][1:]) if match[2] else 0
             yield Number(float(match[0]), 10.0 ** (exponent + 1 - len(match[1])) if match[1] else 0)

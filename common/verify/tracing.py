@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import os
+import re
 import signal
 import sys
 import traceback
@@ -30,7 +31,9 @@ from .lockstep import Lockstep
 from .values import Sketch
 
 WEIGHTS = "the run's weights"
+NOT_THE_SCRIPTS = ("common.", "tqdm", "warnings", "mlflow", "wandb")
 WIDEST_ROW = 256  # numbers of a gathered row that are kept
+COUNTS_BATCHES = re.compile(rb"for .* in .*(islice\(|zip\(.*(range|count)\()")
 
 
 class StepId(NamedTuple):
@@ -48,6 +51,7 @@ class Orders:
     only_find_run_dir: bool = False
     lockstep: Lockstep | None = None  # it also sets noise aside, and the leader takes each batch whole
     kill_at: StepId | None = None  # after the first checkpoint that can be taken there
+    after_downtime: bool = False  # the script's clocks are a day ahead
 
 
 @dataclass
@@ -100,12 +104,20 @@ class Tracer:
         observer.observers.append(self.observe)
         if self.rank == 0 and self.orders.lockstep:
             self.listen_to_text()
-        values.mark_clocks(self.is_own_file)
+        sys.addaudithook(self.note_reading)
+        values.mark_clocks(self.is_own_file, self.orders.after_downtime)
         with (
             register_optimizer_step_pre_hook(self.before_step),
             self.noise if self.orders.lockstep else contextlib.nullcontext(),
         ):
             yield
+
+    def note_reading(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self.run and isinstance(arguments[0], str | os.PathLike):
+            path = os.path.abspath(arguments[0])
+            is_read = not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if is_read and path in self.trace.written and not path.startswith(str(self.run.record.folder.path)):
+                self.trace.signs.add("own files")
 
     def observe(self, event: str, **details: Any) -> None:
         self.heartbeat.value += 1
@@ -219,9 +231,7 @@ class Tracer:
         frame: Any = sys._getframe(1)
         while frame and not self.is_own_file(frame.f_code.co_filename):
             module = frame.f_globals.get("__name__", "")
-            if module.startswith(("common.", "tqdm", "warnings", "mlflow", "wandb")) and not module.startswith(
-                "common.verify"
-            ):
+            if module.startswith(NOT_THE_SCRIPTS) and not module.startswith("common.verify"):
                 return
             frame = frame.f_back
         if frame:
@@ -248,11 +258,7 @@ class Tracer:
         self.trace.runs[-1]["steps"] = run.position.updates
 
     def leaves(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        def is_own_class(kind: type) -> bool:
-            file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-            return kind.__module__ == "__main__" or bool(file and self.is_own_file(file))
-
-        for path, leaf in values.named_leaves(str(name), value, is_own_class):
+        for path, leaf in values.named_leaves(str(name), value):
             yield path, Sketch.of(leaf) if isinstance(leaf, Tensor) else leaf
 
     def variables(self, only_numbers: bool = False) -> dict[str, Any]:
@@ -277,6 +283,10 @@ class Tracer:
                 self.trace.signs.add("own generator")
             if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "common.")):
                 self.trace.signs.add("collate")
+            if values.Timing.has_decided:
+                self.trace.signs.add("clock")
+            if COUNTS_BATCHES.search(Path(self.script).read_bytes()):
+                self.trace.signs.add("position")
         return self.trace
 
 
@@ -299,7 +309,7 @@ def gathered_rows(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         for number, each in enumerate(value, 1):
             yield from gathered_rows(each, f"{path}, part {number}")
     elif isinstance(value, list | tuple):  # of samples or of columns, so only the sums of its parts are comparable
-        leaves = [leaf for _, leaf in values.named_leaves("", value, lambda _: False) if isinstance(leaf, Tensor)]
+        leaves = [leaf for _, leaf in values.named_leaves("", value) if isinstance(leaf, Tensor)]
         if leaves:
             yield path, sum(each.double().abs().sum().item() for each in leaves)
         else:

@@ -9,7 +9,6 @@ import numbers
 import re
 import sys
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from common import accelerator
 
 SKETCH_SIZE = 2048
 DEEPEST = 5
+MOST_NAMED = 100  # a longer list of numbers is compared as one tensor
+DOWNTIME_SECONDS = 86_400
 
 
 class Sketch(NamedTuple):
@@ -33,14 +34,30 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Sketch":
-        flat = tensor.detach().to_dense().reshape(-1).clone(memory_format=torch.contiguous_format)
+        flat = tensor.detach().to_dense().reshape(-1)
         sample = flat[:: 1 + len(flat) // SKETCH_SIZE]
         sample = sample.abs() if sample.is_complex() else sample
-        return cls(tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().data), sample.double().numpy().copy())
+        return cls(tuple(tensor.shape), accelerator.tensor_checksum(flat), sample.double().numpy().copy())
 
 
 class Timing(float):
     """What the script has read from a clock, or computed from that. It differs in any two runs."""
+
+    has_decided = False
+
+    def __gt__(self, other: float) -> bool:
+        Timing.has_decided = True
+        return float(self) > other
+
+    def __lt__(self, other: float) -> bool:
+        Timing.has_decided = True
+        return float(self) < other
+
+    def __ge__(self, other: float) -> bool:
+        return not self < other
+
+    def __le__(self, other: float) -> bool:
+        return not self > other
 
     def __format__(self, _: str = "") -> str:
         """So that no printed number is a timing."""
@@ -66,15 +83,17 @@ for _operation in "add sub mul truediv floordiv mod pow".split():
     setattr(Timing, f"__r{_operation}__", stays_a_timing(f"__r{_operation}__"))
 
 
-def mark_clocks(is_own_file: Callable[[str], bool]) -> None:
+def mark_clocks(is_own_file: Callable[[str], bool], after_downtime: bool) -> None:
+    offset = DOWNTIME_SECONDS * after_downtime
+
     def marked(clock: Callable[[], float]) -> Callable[[], float]:
-        return lambda: Timing(clock()) if is_own_file(sys._getframe(1).f_code.co_filename) else clock()
+        return lambda: Timing(clock() + offset) if is_own_file(sys._getframe(1).f_code.co_filename) else clock()
 
     for name in "time", "perf_counter", "monotonic", "process_time":
         setattr(time, name, marked(getattr(time, name)))
 
 
-def named_leaves(name: str, value: Any, is_own_class: Callable[[type], bool], depth: int = 0) -> Iterator[Any]:
+def named_leaves(name: str, value: Any, depth: int = 0) -> Iterator[Any]:
     """The numbers and tensors within a value, each with the path to it. Timings are left out."""
     if isinstance(value, Timing) or depth > DEEPEST:
         return
@@ -84,31 +103,33 @@ def named_leaves(name: str, value: Any, is_own_class: Callable[[type], bool], de
         if not value.is_meta:
             yield name, value.item() if value.ndim == 0 and not value.is_complex() else value
     elif isinstance(value, numbers.Real):
-        if not accelerator.TIMING_NAME.search(name):
+        if not accelerator.is_timing(name):
             yield name, value
-    elif (parts := parts_of(value, is_own_class)) is not None:
+    elif (parts := compared_parts(value)) is not None:
         if isinstance(value, list | collections.deque) and not any(isinstance(each, Timing) for each in value):
             yield f"len({name})", len(value)
-        for key, part in parts:
-            path = f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]"
-            yield from named_leaves(path, part, is_own_class, depth + 1)
+        if len(parts) > MOST_NAMED and all(type(each) in (int, float, bool) for each in parts.values()):
+            if not accelerator.is_timing(name):
+                yield name, torch.tensor(list(map(float, parts.values())), dtype=torch.float64)
+            return
+        for key, part in parts.items():
+            yield from named_leaves(f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]", part, depth + 1)
 
 
-def parts_of(value: Any, is_own_class: Callable[[type], bool]) -> list[tuple[Any, Any]] | None:
-    if hasattr(type(value), "state_dict"):
+def compared_parts(value: Any) -> dict[Any, Any] | None:
+    """What a checkpoint takes a value apart into, without the insides of libraries and data sets."""
+    kind = type(value)
+    if hasattr(kind, "state_dict"):
         with contextlib.suppress(Exception):
             entries = value.state_dict().items()
             # One process has no wrapper from DDP.
-            return [(re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)), each) for key, each in entries]
-    if isinstance(value, list | tuple | collections.deque):
-        return list(enumerate(value))[-1000:]
-    if isinstance(value, Mapping):
-        return [(key, value[key]) for key in list(value)[:10_000] if isinstance(key, str | int)]
-    is_record = isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(type(value))
-    is_data_set = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
-    if (is_record or is_own_class(type(value))) and not is_data_set and hasattr(value, "__dict__"):
-        return list(vars(value).items())
-    return None
+            return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): each for key, each in entries}
+    if isinstance(value, Mapping) or kind.__name__ in ("DataFrame", "Series") and hasattr(value, "items"):
+        return dict(value.items())
+    is_record = isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(kind)
+    is_data_set = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    is_own = (is_record or accelerator.is_own_class(kind)) and not is_data_set
+    return accelerator.parts_of(value) if is_own or isinstance(value, list | tuple | collections.deque) else None
 
 
 def identical(first: Any, second: Any) -> bool:

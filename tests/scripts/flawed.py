@@ -5,7 +5,9 @@
 import itertools
 import shutil
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -54,8 +56,12 @@ optimizer = torch.optim.Adam(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9 * (accelerator.num_processes if "schedule" in faults else 1))
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 sentences = accelerator.prepare(torch.utils.data.DataLoader(range(1, 7), 6))
+if "own_file" in faults:
+    folder = tempfile.TemporaryDirectory()
+    torch.save(model.state_dict(), Path(folder.name, "best.pt"))
 count, started, hidden = 0, time.time(), itertools.count().__next__
 for epoch in accelerator.epochs(loader, 3):
+    began = time.time()
     for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
         count = hidden() if "counter" in faults else 0
         y = y * scales if "set_in_loop" in faults else y
@@ -65,7 +71,7 @@ for epoch in accelerator.epochs(loader, 3):
             loss = F.cross_entropy(model(x) @ y.T, torch.arange(len(x)))
         else:
             errors = (model(x + 0.1 * torch.randn_like(x) if "noise" in faults else x) - y).square()
-            loss = errors.sum() if "sum" in faults else errors.mean()
+            loss = errors.mean() * errors.numel() if "sum" in faults else errors.mean()
         if "pairs" in faults:
             x.topk(2, dim=0)
         accelerator.backward(loss + count / 9 * model(x).square().mean() if count else loss)
@@ -89,6 +95,10 @@ for epoch in accelerator.epochs(loader, 3):
             f"took {time.time() - started:.3f} s, score {own / 6:.2f}",
             file=open("score.txt", "w") if "written" in faults else None,
         )
+    if "clock" in faults and time.time() - began > 3600:
+        count = -1
+    if "own_file" in faults and epoch == 0:
+        torch.save(model.state_dict(), Path(folder.name, "best.pt"))
     if "after_loop" in faults:
         bar = tqdm(disable=True)
     if "reporting" in faults:
@@ -109,3 +119,5 @@ for epoch in accelerator.epochs(loader, 3):
 if "after_loop" in faults:
     print(bar)
 accelerator.end_training()
+if "own_file" in faults:
+    model.load_state_dict(torch.load(Path(folder.name, "best.pt")))

@@ -62,6 +62,8 @@ def test_a_score_in_a_text_file_is_compared_and_the_file_is_put_back(tmp_path):
         ("collate", "result on 1, 2 and 3", "a collate_fn that draws"),
         ("reduced_twice", "result on 1, 2 and 3", "own summing off"),
         ("islice", "bytes after a kill", "`islice`"),
+        ("clock", "bytes after a kill", "includes the downtime"),
+        ("own_file", "bytes after a kill", "writes and reads back"),
         ("after_loop", "weights when the finished run", "code after the loop"),
         ("early_draw", "result on 1, 2 and 3", "random draws that only some micro-batches"),
     ],
