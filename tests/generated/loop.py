@@ -4,12 +4,15 @@ The same code runs under `common.Accelerator` and under `Plain`, which is PyTorc
 """
 
 import dataclasses
+import datetime
 import itertools
 import math
 import random
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -57,6 +60,8 @@ class Features:
     registers: bool  # or leaves its scheduler, EMA and history in plain variables
     tells_reduction: bool
     counts: bool  # its loss follows a counter of its own
+    spelling: str  # of its loss
+    journal: str | None  # a large or unusual variable, of which each epoch changes a little
     fault: str | None = None
 
     @classmethod
@@ -85,6 +90,8 @@ class Features:
             registers=pick([False, False, True]),
             tells_reduction=pick([False, False, True]),
             counts=pick([False, True]),
+            spelling=pick(["torch's", "torch's", "own", "mean of one", "stacked", "penalty", "zero term"]),
+            journal=pick([None, "list", "array", "frame", "grown frame", "dates"]),
             fault=fault,
         )
         features = dataclasses.replace(features, **FAULTS.get(fault, {}))
@@ -215,11 +222,11 @@ def make_scheduler(features, optimizer, processes):
     return lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.7**epoch if features.scheduler else 1)
 
 
-def backward(features, accelerator, logits, targets, factor):
+def backward(features, accelerator, net, logits, targets, factor):
     fault = features.fault or ""
     if fault.startswith("own_"):
         each = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
-        loss = each.sum() if "sum" in fault else each[targets >= 0].mean()
+        loss = each.mean() * each.numel() / (1 if "sum" in fault else (targets >= 0).sum().item())  # as no graph shows
     elif fault.startswith("contrastive"):
         loss = F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
     if fault.startswith(("own_", "contrastive")):
@@ -233,9 +240,12 @@ def backward(features, accelerator, logits, targets, factor):
         weights = torch.tensor([0.3, 2.0]).to(logits.device)
         count = weights[targets[:, 0]].sum()
         loss = F.cross_entropy(logits[:, 0], targets[:, 0], weights)
+    elif features.spelling == "own":
+        loss = -(factor * logits[:, 0]).log_softmax(1).gather(1, targets[:, :1]).sum()
+        loss = loss if features.loss == "sum" else loss / len(targets)
     else:
         loss = F.cross_entropy(factor * logits[:, 0], targets[:, 0], reduction=features.loss)
-    loss = loss if count is None else factor * loss
+    loss = respelt(features, loss if count is None else factor * loss, net, logits)
     if features.tells_reduction:
         accelerator.backward(loss, count=count, reduction="sum" if features.loss == "sum" else "mean")
     elif isinstance(accelerator, Plain) and count is not None:
@@ -243,6 +253,37 @@ def backward(features, accelerator, logits, targets, factor):
     else:
         accelerator.backward(loss)
     return loss
+
+
+def respelt(features, loss, net, logits):
+    if features.spelling == "mean of one":
+        return loss.mean()
+    if features.spelling == "stacked":
+        return torch.stack([0.25 * loss, 0.75 * loss]).sum() if features.loss != "sum" else torch.stack([loss]).sum()
+    if features.spelling == "penalty" and features.loss != "sum":
+        return loss + 0.01 * sum(each.square().sum() for each in net.parameters())
+    return loss + 0 * logits.sum() if features.spelling == "zero term" else loss
+
+
+def new_journal(kind):
+    if kind in ("frame", "grown frame"):
+        return pd.DataFrame({"score": np.zeros(5000 * (kind == "frame"))})
+    return {"list": [0.0] * 5000, "array": np.zeros(10**6), "dates": {}, None: None}[kind]
+
+
+def note(journal, epoch, score):
+    if isinstance(journal, pd.DataFrame):
+        journal.loc[1001 + epoch] = [score]
+    elif isinstance(journal, dict):
+        journal[epoch] = datetime.timedelta(seconds=score), datetime.date(2000, 1, 1 + epoch)
+    elif journal is not None:
+        journal[1001 + epoch] = score
+
+
+def total_of(journal):
+    if isinstance(journal, dict):
+        return sum(duration.total_seconds() + date.day for duration, date in journal.values())
+    return 0.0 if journal is None else float(np.asarray(journal).sum())
 
 
 def clip(features, accelerator, parameters):
@@ -300,6 +341,7 @@ def train(features, accelerator, may_die=lambda: None):
     per_epoch = math.ceil(len(loader) / features.accumulation)
     budget = 2 * per_epoch + (per_epoch + 1) // 2
     counter = 0
+    journal = new_journal(features.journal)
     hidden = itertools.count().__next__
     if features.peek == "before":
         next(iter(loader))
@@ -320,7 +362,7 @@ def train(features, accelerator, may_die=lambda: None):
             if acts and "before" in features.zeroing:
                 zero_gradients(features, model, optimizers)
             logits = model(inputs)
-            loss = backward(features, accelerator, logits, targets, 1 + counter / 32)
+            loss = backward(features, accelerator, net, logits, targets, 1 + counter / 32)
             may_die()
             if features.training_accuracy:
                 with torch.no_grad():
@@ -364,6 +406,7 @@ def train(features, accelerator, may_die=lambda: None):
             scheduler.step(*[score] * (features.scheduler == "plateau"))
         held["best"] = min(held["best"], score)
         history.append(score)
+        note(journal, epoch, score)
         accelerator.log({"loss": score, "accuracy": held["right"] / max(1, held["seen"])}, split="validation")
         may_die()
         if features.ending == "break epochs" and epoch == 2:
@@ -376,6 +419,7 @@ def train(features, accelerator, may_die=lambda: None):
         "weights": net.state_dict(),
         "ema": ema,
         "held": held,
+        "journal": total_of(journal),
         "rates": rates,
         "updates": accelerator.updates,
         "epoch": epoch,
