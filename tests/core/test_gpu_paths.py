@@ -181,7 +181,8 @@ def test_workers_are_forked_whatever_pythons_default():
 
 def test_workers_are_spawned_if_the_script_asks_for_that(monkeypatch):
     monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "spawn")
-    assert Accelerator().prepare(shuffled(num_workers=1)).idle_shards[0].loader.multiprocessing_context is None
+    loader = Accelerator().prepare(shuffled(num_workers=1))
+    assert loader.idle_shards[0].loader.multiprocessing_context.get_start_method() == "spawn"
 
 
 def test_a_gpu_without_kernels_stops_the_run(monkeypatch):

@@ -75,14 +75,15 @@ class Shard:
         self.upcoming: Iterator[Request] = iter(())
         self.generator = torch.Generator()  # the workers' seeds are drawn from it
         # A stop signal would kill a fork server, and the workers with it, before the save.
-        may_fork = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
-        forked = "fork" if source.num_workers and may_fork else None
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        if sys.platform == "linux" and start_method != "spawn":
+            start_method = "fork"
         inner: DataLoader = DataLoader(
             fetcher,  # type: ignore[arg-type]
             batch_sampler=self,  # type: ignore[arg-type]
             collate_fn=unchanged,
             worker_init_fn=fetcher.in_worker,
-            multiprocessing_context=source.multiprocessing_context or forked,
+            multiprocessing_context=(source.multiprocessing_context or start_method) if source.num_workers else None,
             generator=self.generator,
             **{name: getattr(source, name) for name in KEPT_SETTINGS},
         )
