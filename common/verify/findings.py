@@ -32,7 +32,7 @@ POSITION = (
     "a place that a resume does not restore: `islice`, `zip(range(…), loader)`, or a `break` between `for epoch` and "
     "`for batch`, which runs again. Use enumerate or epochs(max_updates=), and break after the loop over the batches."
 )
-CLOCK = "a decision by a clock reading that was saved, and so includes the downtime. Add up each step's time instead."
+CLOCK = "a decision by the clock, which differs from run to run. A saved reading also includes the downtime."
 OWN_FILES = (
     "a file that the script writes and reads back, which is no part of a checkpoint. Keep its content in a variable, "
     "or use best= for the best weights."
@@ -62,6 +62,8 @@ def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
             causes = ["a batch size or a budget that follows the number of processes. Fix it: --global-batch-size."]
             if name == "steps":
                 causes.append("a count of the loop's runs, as by `islice`: those are micro-batches.")
+            if "clock" in one.signs:
+                causes.insert(0, CLOCK)
             yield Finding(f"{name}: {listed(ours)} on one process, and {listed(theirs)} on {len(several)}", causes)
             return
     assert main.lockstep
