@@ -18,9 +18,10 @@ Recipes = dict[str, dict[str, Any]]
 # The data and the global batch are compared by what they come to. The rest of these leave the steps as they are.
 MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by", "accept"}
 OWN_DATA_RECIPES = ("transfer", "table", "fast")  # the first that a script has
-DOUBTS = (
-    "sentinels wild-target row-numbers drift stray-ids instances ignored-pixels several-labels gap-labels label-case"
-)
+DOUBTS = """
+    sentinels wild-target row-numbers drift overlap stray-ids instances ignored-pixels several-labels gap-labels
+    label-case
+"""
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -114,7 +115,7 @@ class Parser(argparse.ArgumentParser):
         add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
         add("--limit-train", None, "use N training samples", type=COUNT)
         add("--limit-eval", None, "use N samples of each evaluation split", type=COUNT)
-        add("--val-fraction", 0.0, "share to hold out if there is no validation split", type=number(float, 0, 0.9))
+        add("--val-fraction", None, "share to hold out for validation; 0 holds out nothing", type=number(float, 0, 0.9))
         add("--workers", 0, "processes that fetch batches ahead", type=number(int, 0), shapes_run=False)
 
         add = partial(self.flag, topic="optimisation")
@@ -213,7 +214,7 @@ class Parser(argparse.ArgumentParser):
         add(
             "--missing",
             [],
-            "values that stand for a gap",
+            "values that stand for a gap: VALUE, or COLUMN=VALUE",
             nargs="+",
             action="extend",
             metavar="VALUE",
@@ -300,6 +301,8 @@ class Parser(argparse.ArgumentParser):
         }
         if args.bitwise and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
+        if getattr(args, "fold", None) and args.val_fraction == 0:
+            self.error("--fold holds a fold out, and --val-fraction 0 nothing")
         if getattr(args, "order_by", None) and args.group_by:
             self.error("give either --group-by or --order-by")
         if args.best_by and self._scores and args.best_by[4:] not in self._scores:

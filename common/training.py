@@ -26,6 +26,7 @@ from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
+_LATEST_ROWS_NOTE = "The model has not learnt from the latest rows. For the final one, train with --val-fraction 0."
 _POINTS = 6  # on a curve
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
@@ -147,9 +148,13 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
     command = [args._parsing["file"], *args._parsing["argv"]]
     accelerator.describe(flags=options.experiment(args), command=command, facts=facts)
     if data:
-        if args.best_by and data.evaluation[0].name != "validation":
+        if args.best_by and "validation" not in data.summary["splits"]:
             warn("--best-by has no effect without a validation split, which --val-fraction holds out.")
         facts = {"data": data.source, "data_digest": data.digest, "baseline": data.baseline.get("scores", {})}
+        if linear := data.baseline.get("linear"):
+            facts["linear_baseline"] = linear
+        if "the latest rows" in data.summary.get("origins", {}).get("validation", ""):
+            facts["closing_note"] = _LATEST_ROWS_NOTE
         facts["title"] = f"{args.script} ({args.recipe} recipe) on {data.source[-70:]}"
         card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape}
         card["baseline_answer"] = data.baseline.get("answer")

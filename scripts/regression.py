@@ -6,7 +6,7 @@ accelerate launch scripts/regression.py --data houses.csv --target price --drop 
 
 import math
 import sys
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ RECIPES: options.Recipes = {
         global_batch_size=32, epochs=100, checkpoint_period=20,
     ),
     "table": dict(
-        model="ensemble", hidden=64,
+        model="ensemble", hidden=64, log_scale=True,
         optimizer="adamw", lr=0.01, weight_decay=0.5, schedule="linear", warmup=0.1,
         global_batch_size=256, epochs=30, score_period=5, checkpoint_period=100,
     ),
@@ -40,6 +40,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
     parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
     parser.flag("--pretrained", None, "a run of this script to train further", metavar="RUN")
+    parser.flag("--log-scale", False, "learn a skewed target's logarithm", action=BooleanOptionalAction)
     parser.table_flags()
     return parser.resolve(argv)
 
@@ -68,14 +69,30 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         model = nn.Linear(spec["features"], 1)
     else:
         model = Ensemble(spec["features"], args.hidden)
-    if "trend" in spec["target"]:
+    if "order" in spec:
+        model = OnLine(model, spec["features"])
+    elif "trend" in spec["target"]:  # of a stored run
         model = WithTrend(model, **spec["target"]["trend"])
-    return LogScale(model, **spec["target"]["log"]) if "log" in spec["target"] else model
+    if "log" in spec["target"]:
+        model = LogScale(model, **spec["target"]["log"], adds_up="adds_up" in spec["target"])
+    return model
+
+
+class OnLine(nn.Module):
+    """For rows in the order of time. Ridge regression carries on beyond them, and the model learns what it leaves."""
+
+    def __init__(self, model: nn.Module, features: int) -> None:
+        super().__init__()
+        self.model = model
+        self.weights = nn.Buffer(torch.zeros(features))
+        self.offset = nn.Buffer(torch.zeros(()))
+        self.spread = nn.Buffer(torch.ones(()))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows * self.weights).sum(1, keepdim=True) + self.offset + self.spread * self.model(rows)
 
 
 class WithTrend(nn.Module):
-    """For a target that follows a date: the model learns only what a straight line leaves."""
-
     def __init__(self, model: nn.Module, feature: int, slope: float) -> None:
         super().__init__()
         self.model = model
@@ -89,15 +106,16 @@ class WithTrend(nn.Module):
 class LogScale(nn.Module):
     """For a skewed target: it gives the standardised logarithm in training, and otherwise the scaled target."""
 
-    def __init__(self, model: nn.Module, mean: float, std: float) -> None:
+    def __init__(self, model: nn.Module, mean: float, std: float, adds_up: bool) -> None:
         super().__init__()
         self.model = model
         self.mean = mean
         self.std = std
+        self.factor = nn.Buffer(torch.ones(()), persistent=adds_up)
 
     def forward(self, rows: Tensor) -> Tensor:
         answers = self.model(rows)
-        return answers if self.training else (answers.clamp(-8, 8) * self.std + self.mean).exp()
+        return answers if self.training else self.factor * (answers.clamp(-8, 8) * self.std + self.mean).exp()
 
 
 def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
@@ -121,6 +139,9 @@ def main(args: Namespace) -> None:
     ensemble = next((each for each in model.modules() if isinstance(each, Ensemble)), None)
     if ensemble:
         ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
+    if isinstance(model, OnLine):
+        model.weights, model.offset, model.spread = data.line
+    penalty_scale = data.line.spread.item() ** 2 if isinstance(model, OnLine) else 1  # as the error's is
     if isinstance(weights, pretrained.Run):
         weights.load_into(model, spec, partial(build_model, args))
     optimizer = build_optimizer(model, args)
@@ -131,24 +152,31 @@ def main(args: Namespace) -> None:
     model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
     eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
     scoring = training.Scoring(eval_loaders, args.score_period)
+    trained_rows = training.evaluation_loader(accelerator, data.train, args.batch_size, args.global_batch_size)
+    trained_rows = accelerator.prepare(trained_rows)
+
+    def score(loaders: list[tuple[str, DataLoader]]) -> None:
+        if "adds_up" in spec["target"]:
+            match_total(accelerator, model, trained_rows)
+        for split, loader in loaders:
+            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
 
     for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
         for features, targets in train_loader:
             loss = criterion(model(features), as_learnt(targets, spec))
             if ensemble:
-                loss = loss + ensemble.penalty() / len(data.train)
+                loss = loss + ensemble.penalty() * penalty_scale / len(data.train)
             accelerator.backward(loss)
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-        for split, loader in scoring.after_epoch(epoch):
-            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
+        if due := scoring.after_epoch(epoch):
+            score(due)
 
-    for split, loader in scoring.at_end():
-        accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
+    score(scoring.at_end())
     accelerator.end_training()
 
 
@@ -169,10 +197,20 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spe
 
 
 def epochs_for(rows: int, features: int, usual: int) -> int:
-    """Enough for 80 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
+    """Enough for 240 steps of 256 rows, and if possible no more than 4,000, or fewer with many features."""
     steps_per_epoch = math.ceil(rows / 256)
     most_steps = 4000 * 40 // max(40, features)
-    return max(1, 80 // steps_per_epoch, min(usual, most_steps // steps_per_epoch))
+    return max(math.ceil(240 / steps_per_epoch), min(usual, most_steps // steps_per_epoch))
+
+
+def match_total(accelerator: Accelerator, model: nn.Module, loader: DataLoader) -> None:
+    """The mean of a logarithm gives too little. One factor makes the training rows' predictions add up."""
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    factor = model.get_buffer("factor").fill_(1)
+    with as_saved([model]):
+        pairs = [accelerator.gather_for_metrics((targets, model(features)[:, 0])) for features, targets, _ in loader]
+    true, predicted = (torch.cat(each).double().sum() for each in zip(*pairs))
+    factor.copy_(true / predicted)
 
 
 class Ensemble(nn.Module):

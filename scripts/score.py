@@ -112,7 +112,7 @@ def load(model: Any, given: dict[str, Any]) -> Data:
     return load_for_model(args, model.card)
 
 
-def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path) -> Split:
+def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path, accept: Sequence[str]) -> Split:
     """Without the samples that the run trained on, unless the training split is asked for."""
     splits = {split.name: split for split in data.evaluation}
     is_own = data.digest == model.card["data_digest"]
@@ -120,11 +120,13 @@ def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path) -> S
         train, scored = as_the_run_cut(data, model.args, model.card)
         splits = {split.name: split for split in (train, *scored)}
     name = wanted or next(name for name in ("test", "validation", "train") if name in splits)
+    if is_own and not wanted and name == "train":
+        raise UserError(f"the run held nothing of {data.source} out. To score what it trained on, pass --split train.")
     if name not in splits:
         raise UserError(f"{data.source} has no {name} split. It has: {', '.join(splits)}.")
     if is_own or wanted == "train":
         return splits[name]
-    unseen = splits[name].without(tools.on_main(lambda: trained_on(run_dir)))
+    unseen = splits[name].without(tools.on_main(lambda: trained_on(run_dir, accept)))
     if not len(unseen):
         raise UserError(f"the run trained on every sample of {data.source}. To score them anyway, pass --split train.")
     if len(unseen) < len(splits[name]):
@@ -162,7 +164,7 @@ def main(args: Namespace) -> None:
     outputs = [args.output / name for name in ("scores.json", "samples.csv", "report.png")]
     tools.on_main(lambda: tools.refuse_foreign(outputs, args.overwrite, inputs=[Path(args.data)]))
     data = load(model, {name: value for name, value in vars(args).items() if name in model.args})
-    split = choose_split(data, model, args.split, args.run_dir)
+    split = choose_split(data, model, args.split, args.run_dir, getattr(args, "accept", ()))
 
     kind, score = TASKS[model.task]
     metrics = kind(model.spec)

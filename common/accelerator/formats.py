@@ -24,6 +24,13 @@ FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
 # The flags under which today's readers parse as those of formats 1 to 3 did.
 FORMER_FLAGS = {"group_by": "none", "encoding": "cp1252"}
+# The digests of the shipped scripts as format 4 was released.
+RELEASED = {
+    "cifar100": "cb43b2ef36e3bd5f",
+    "fashion_mnist": "d0225d63950b623d",
+    "segmentation": "7ab90a05263ef867",
+    "regression": "70dff75e98db6ff6",
+}
 ALIASES = {"total_epochs": "epochs", "mask_column": "label_column"}
 # What the upgrade to format 4 takes out of a copied script, which leaves it the same code.
 UPGRADE_EDITS = rb", run_earlier_template|run_earlier_template\(__file__\)|,\s*keeps_folders=True"
@@ -100,6 +107,9 @@ def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
         return {}
     options = upgraded_options(record)
     if version == 4:
+        is_ours = record["code"].get(code.SCRIPT, {}).get("digest") == RELEASED.get(script.stem, "")
+        if is_ours and is_shipped(script):
+            return {"options": options, "code": {}}
         return {"options": options, "code": unredacted(record["code"], folder, script)}
     copies = {} if is_shipped(script) else record.get("sources", {})
     modules = {}
@@ -121,6 +131,9 @@ def upgraded_options(record: Stored) -> Stored:
         options["reader_version"] = 1 if "guesses" in settings else 2
     elif {"script", "recipe"} <= options.keys() and record.get("format_version", 1) < 4:
         options["reader_version"] = record.get("reading", 1)
+    is_given = "val_fraction" in (record.get("given") or given_flags(record))
+    if {"script", "recipe"} <= options.keys() and options.get("val_fraction") == 0 and not is_given:
+        options["val_fraction"] = None  # today 0 holds nothing out
     if "reader_version" in options:
         former = FORMER_FLAGS | ({"dates": False} if "target" in options else {"resize": "crop"})
         options |= {name: value for name, value in former.items() if not options.get(name)}

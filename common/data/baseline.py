@@ -1,10 +1,11 @@
-"""The scores of always answering the commonest class, or the training mean."""
+"""The scores of always answering the commonest class, or the training mean, and those of ridge regression."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
+from common.data import linear
 from common.data.splits import Data, Split
 from common.data.summary import Counts
 from common.metrics import IGNORE, ClassificationMetrics, RegressionMetrics, SegmentationMetrics
@@ -18,6 +19,12 @@ def trivial_answer(data: Data, counts: Counts) -> float:
     return int(counts["train"][1:].argmax())
 
 
+def by_split(data: Data, answer: Any) -> dict[str, Any]:
+    """The last split is the one that a result is quoted for, so its scores also stand at the top."""
+    found = {split.name: scores(data.task, data.spec, split, answer) for split in data.evaluation}
+    return found and found[data.evaluation[-1].name] | found
+
+
 def scores(task: str | None, spec: dict[str, Any], split: Split, answer: Any) -> dict[str, Any]:
     metrics: Any
     if task == "segmentation":
@@ -27,6 +34,10 @@ def scores(task: str | None, spec: dict[str, Any], split: Split, answer: Any) ->
         is_answer = torch.arange(len(spec["classes"])) == answer
         counts = torch.stack([true, is_answer * true.sum(), is_answer * true])  # type: ignore[list-item, union-attr]
         metrics.add_measured(torch.zeros(len(split)), torch.zeros(1), counts[None])
+    elif isinstance(answer, linear.Line):
+        metrics = RegressionMetrics(spec)
+        for rows, targets in linear.pieces(split):
+            metrics.add((rows * answer.weights).sum(1) + answer.offset, targets)
     else:
         targets = torch.from_numpy(split.arrays["targets"][split.rows])
         answers = torch.full_like(targets, answer)

@@ -13,7 +13,7 @@ import numpy as np
 from common.accelerator import on_main, read_json
 from common.data import hold_out
 from common.data.read_options import ReadOptions
-from common.data.splits import Arrays, Split, cut_splits, limited, trained_on, whole_splits
+from common.data.splits import Arrays, Split, cut_splits, limited, noted_hashes, whole_splits
 
 Cut = tuple[Split, list[Split]]  # training and evaluation
 
@@ -39,7 +39,7 @@ def encoded(splits: list[Split]) -> dict[str, Any]:
 
 def stored_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut:
     """The splits that the run in `folder` has cut from this very data."""
-    options = ReadOptions.of(args, is_scoring=True)
+    options = ReadOptions.of(args, is_scoring=True, val_fraction=args.val_fraction or None)  # as before format 5
     with contextlib.suppress(KeyError, TypeError, ValueError):
         train, *evaluation = (
             Split(
@@ -70,24 +70,22 @@ def random_cut(stored: dict[str, Arrays], options: ReadOptions) -> Cut:
 def listed_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut | None:
     """Format 4 listed the names that it held out and the hashes that it trained on, and kept both in one order.
 
-    None where that leaves doubt: its hashes also cover a run that it started from.
+    Its hashes also cover a run that it started from, whose samples may then stand in for some of its own.
     """
 
-    def read() -> tuple[Any, Any, np.ndarray]:
+    def held_out() -> Any:
         with contextlib.suppress(OSError, ValueError):
-            return (
-                json.loads((folder / "held_out.json").read_bytes()),
-                read_json(folder / "data.json"),
-                trained_on(folder),
-            )
-        return [], {}, np.zeros(0, np.uint64)
+            return json.loads((folder / "held_out.json").read_bytes())
+        return []
 
-    names, summary, hashes = on_main(read)
-    if not (isinstance(names, list) and names and "splits" in summary) or getattr(args, "starts_from_run", False):
+    names, summary, hashes = on_main(lambda: (held_out(), read_json(folder / "data.json"), noted_hashes(folder)))
+    if not (isinstance(names, list) and "splits" in summary):
         return None
     options = ReadOptions.of(args)
     splits = whole_splits(stored, options)
     whole = splits["train"]
+    if not names:
+        return limited(splits, options) if summary["splits"]["train"] == len(whole) else None
     all_names = whole.names()
     is_trained = np.isin(whole.hashes, hashes)
     is_held = np.isin(all_names, names)

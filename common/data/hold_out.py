@@ -26,6 +26,8 @@ def is_needed(splits: list[str], options: ReadOptions) -> bool:
         raise UserError(
             f"{options.data} has a validation split, so --fold, --group-by and --order-by have nothing to do."
         )
+    if options.val_fraction == 0 and not options.fold:
+        return False
     return "validation" not in splits and bool(is_asked or options.val_fraction or "test" not in splits)
 
 

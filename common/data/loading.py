@@ -14,11 +14,11 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from common.accelerator import as_json, on_main, once_per_machine, read_json, say
-from common.data import baseline, cache, checks, decisions, folders, hub, outputs, summary, synthetic
+from common.data import baseline, cache, checks, decisions, folders, hub, linear, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
 from common.data.read_options import ReadOptions
-from common.data.splits import Arrays, Data, Split, _agreed, cut_splits, trained_on
+from common.data.splits import Arrays, Data, Split, _agreed, cut_splits, noted_hashes
 from common.errors import UserError, warn
 
 CUTTING = ("val_fraction", "least_held_out", "limit_train", "fold", "accept")  # only a table's scaling follows these
@@ -157,9 +157,10 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
     data = _agreed(Data(options.data, record["spec"], record["digest"], *splits, task=task))
     data.seen_before = getattr(args, "_seen_before", data.seen_before)
     _leave_out_seen(data)
+    data.line = on_main(lambda: linear.fit(data.train)) if task == "regression" else None
     data.summary, data.baseline = on_main(lambda: _inspect(data, options, record))
     if folder:
-        described, data.seen_before = on_main(lambda: (read_json(folder / "data.json"), trained_on(folder)))
+        described, data.seen_before = on_main(lambda: (read_json(folder / "data.json"), noted_hashes(folder)))
         data.summary = described if "splits" in described else data.summary
     if getattr(args, "check_data", False):
         on_main(lambda: _write_check(data, args))
@@ -193,10 +194,9 @@ def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> tuple[
             warnings.append(finding.text)
             warn(finding.text)
     answer = baseline.trivial_answer(data, counts)
-    scores = {split.name: baseline.scores(data.task, data.spec, split, answer) for split in data.evaluation}
-    # The last split is the one that a result is quoted for.
-    scores = scores[data.evaluation[-1].name] | scores
-    return described | {"warnings": record["notes"] + warnings}, {"answer": answer, "scores": scores}
+    found = {"answer": answer, "scores": baseline.by_split(data, answer)}
+    found["linear"] = baseline.by_split(data, data.line) if data.line else {}
+    return described | {"warnings": record["notes"] + warnings}, found
 
 
 def _write_check(data: Data, args: Namespace) -> None:

@@ -66,13 +66,13 @@ def read_rows(
     options = ReadOptions.of(Namespace(**card["options"] | {"data": str(path)}))
     options = replace(options, encoding=encoding or options.encoding)
     options = replace(options, accept=[*accept, *(name for name in options.accept if name != "drift")])
-    drift = doubts.Drift(used)
+    drift = doubts.Drift(card["spec"])
     numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
     for table in cells.read_chunks(path, list(numeric), options.encoding):
         decimal = table.decimal_mark(decimal)
         typing = columns.Typing(table, decimal, [*missing, *(options.missing or [])], problems)
         typed = {column["name"]: typing.read(column) for column in used}
-        refuse_if_any(problems, "fix these cells, or name them in --missing:")
+        refuse_if_any(problems, "fix these cells, or name a gap as in --missing COLUMN=VALUE:")
         drift.add(typed)
         options.settle([each for name in numeric if numeric[name] for each in doubts.sentinel(name, typed[name])])
         texts = [column.to_pandas() for column in table.cells]

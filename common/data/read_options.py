@@ -4,13 +4,13 @@ from argparse import Namespace
 from dataclasses import dataclass, fields
 from typing import Any
 
-from common.errors import UserError
+from common.errors import UserError, warn
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     data: str
-    val_fraction: float = 0.0
+    val_fraction: float | None = None  # 0 holds nothing out
     limit_train: int | None = None
     limit_eval: int | None = None
     least_held_out: int = 0  # samples, if a fifth of them is that many
@@ -39,6 +39,7 @@ class ReadOptions:
     decimal: str | None = None
     missing: list[str] | None = None
     dates: bool | None = None
+    log_scale: bool = False  # the script's model applies it
 
     reader_version: int | None = None  # only of a run from before format 4
     model_spec: dict[str, Any] | None = None  # a model's classes, ranges and columns replace the data's
@@ -51,7 +52,7 @@ class ReadOptions:
         is_own_share = "val_fraction" in getattr(args, "given", ["val_fraction"])
         if not (is_own_share or args.data == "synthetic"):
             values["least_held_out"] = 1000
-        return cls(**values, model_spec=model_spec, **more)
+        return cls(**values | more, model_spec=model_spec)
 
     @property
     def first_reader(self) -> bool:
@@ -59,7 +60,9 @@ class ReadOptions:
         return self.reader_version == 1
 
     def settle(self, doubts: list[Any]) -> None:
-        """Each is a name for --accept, and what is doubted."""
+        """Each is a name for --accept, and what is doubted. One without a name stops nothing."""
         for name, text in doubts:
-            if name not in self.accept:
+            if not name:
+                warn(f"in {self.data}, {text}")
+            elif name not in self.accept:
                 raise UserError(f"in {self.data}, {text}\nIf the data is as it seems, go on with --accept {name}")

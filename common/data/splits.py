@@ -16,7 +16,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from common.accelerator import obey_only_parent
+from common.accelerator import obey_only_parent, read_card
 from common.data import hold_out
 from common.data.read_options import ReadOptions
 from common.errors import UserError, refuse_if_any, warn
@@ -143,6 +143,7 @@ class Data:
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
     baseline: dict[str, Any] = field(default_factory=dict)  # the trivial "answer", and its "scores"
     seen_before: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # by the run that it starts from
+    line: Any = None  # a table's ridge regression
     task: str | None = None  # classification, segmentation or regression
 
     @property
@@ -178,8 +179,18 @@ def _agreed(data: Data) -> Data:
     return data
 
 
-def trained_on(run: Path) -> np.ndarray:
-    """The hashes of the samples that a run has trained on, as far as it has noted them."""
+def trained_on(run: Path, accept: Sequence[str] = ()) -> np.ndarray:
+    """The hashes of the samples that a run has trained on. Generated data has none."""
+    hashes = noted_hashes(run)
+    if not (len(hashes) or "overlap" in accept or (read_card(run)["data_digest"] or "").startswith("synthetic")):
+        raise UserError(
+            f"{run} has no list of the samples that it trained on (trained_on.json), so they cannot be left out of a "
+            "score. If it has trained on none of this data, go on with --accept overlap"
+        )
+    return hashes
+
+
+def noted_hashes(run: Path) -> np.ndarray:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return np.frombuffer(base64.b64decode(json.loads((run / "trained_on.json").read_bytes())), "<u8")
     return np.zeros(0, np.uint64)
@@ -212,7 +223,8 @@ def limited(splits: dict[str, Split], options: ReadOptions) -> tuple[Split, list
 
 def _without_scored(train: Split, scored: np.ndarray, options: ReadOptions) -> Split:
     rest = train.without(scored)
-    if options.target and 2 * len(rest) < len(train):  # a table of few different rows, which recur by their nature
+    # A table of few different rows, which recur by their nature.
+    if options.target and len(rest) < len(train) and 10 * len(np.unique(train.hashes)) <= len(train):
         return train
     if not len(rest):
         raise UserError(f"every training sample in {options.data} is also in an evaluation split.")

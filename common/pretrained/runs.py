@@ -55,7 +55,7 @@ def was_replaced(stored_options: dict[str, Any], spec: dict[str, Any] | None) ->
 def start_from(args: Namespace) -> Run:
     """Sets the run's options in `args`."""
     folder = Path(args.pretrained).expanduser()
-    card, args._seen_before = on_main(lambda: (read_card(folder), trained_on(folder)))
+    card, args._seen_before = on_main(lambda: (read_card(folder), trained_on(folder, args.accept)))
     inherited = {name: card["options"][name] for name in INHERITED if name in card["options"] and name in args}
     if card["task"] == "classification":
         inherited |= {"image_size": card["spec"]["image_size"], "resize": card["spec"].get("resize", "crop")}

@@ -64,14 +64,17 @@ def closing_lines(folder: Path, results: Row) -> str:
         f"Trained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
         f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {folder}"
     )
+    if "closing_note" in results:
+        lines.append(results["closing_note"])
     return "\n".join(lines)
 
 
 def score_lines(results: Row, splits: list[str]) -> str:
     """A table with the baseline, then each list of names among the scores, and the intervals."""
     rows = [{"split": split, **scalars(results[split])} for split in splits]
-    if results.get("baseline") and "baseline" not in splits:
-        rows.append({"split": "baseline", **scalars(results["baseline"])})
+    for name in "linear_baseline", "baseline":
+        if results.get(name) and name not in splits:
+            rows.append({"split": name.replace("_", " "), **scalars(results[name])})
     lines = [table([{name: value for name, value in row.items() if value is not None} for row in rows])]
     for split in splits:
         for name, value in results[split].items():

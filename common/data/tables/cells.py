@@ -25,7 +25,6 @@ from common.errors import UserError, a_few, refuse_if_any
 CHUNK_ROWS = 20_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
-DATE = re.compile(r"\d[-/. ]\w+[-/., ]+\d")
 NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 
 csv.field_size_limit(2**24)

@@ -8,24 +8,14 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from common.data.tables import cells, numbers
+from common.data.tables import cells, dates, numbers
 from common.data.tables.cells import Table
+from common.data.tables.dates import OPEN_END, days_since_1970
 from common.errors import MOST_LISTED, UserError
 
 MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
-DAY_FIRST = [f"%d{mark}%m{mark}%Y{time}" for mark in "/.-" for time in ("", " %H:%M", " %H:%M:%S")]
-DATE_FORMATS = [
-    "ISO8601",
-    *DAY_FIRST,
-    *(f"%m{each[2]}%d{each[5:]}" for each in DAY_FIRST),
-    "%d-%b-%Y",
-    "%d %b %Y",
-    "%b %d, %Y",
-]
-
 WITH_UNIT = r"^\s*([+-]?[\d.,]*\d)\s*([^\d\s.,+-][^\d]{0,11}|[a-z]+[23])\s*$"
-OPEN_END = r"^\s*9999-|[/.-]9999(?: |$)"  # a date that stands for none yet
-ID_NAME = re.compile(r"(^|[\W_])(id|index|idx|row|no|nr)$")
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx)|^(index|row|no|nr|row ?(names?|number)))$|[a-z](Id|ID)$")
 
 Column = dict[str, Any]  # name, and either categories or mean, std and has_missing; dates add date_format, and so on
 Values = Any  # floats with NaN for gaps, or a pd.Categorical with "" for them
@@ -38,14 +28,22 @@ class Typing:
         self.table = table
         self.decimal = decimal
         self.problems = problems
-        self.missing = {cells.key(value) for value in missing}
-        self.missing_numbers: Any = numbers.parse(pd.Series(list(missing), dtype=str), ".") if missing else []
+        self.gap_values = missing
+
+    def missing(self, name: str) -> list[str]:
+        """Each of --missing is a value for all columns, or COLUMN=VALUE."""
+        values = []
+        for given in self.gap_values:
+            column, _, value = map(cells.key, given.rpartition("="))
+            if column == name or column not in self.table.columns:
+                values.append(value if column == name else cells.key(given))
+        return values
 
     def distinct(self, name: str) -> tuple[pd.Series, np.ndarray, np.ndarray]:
         """The different texts, which of them are gaps, and which of them each row has."""
         encoded = self.table.columns[name].combine_chunks().dictionary_encode()
         texts = encoded.dictionary.to_pandas()
-        gaps = numbers.is_missing(texts) | (texts.map(cells.key).isin(self.missing) if self.missing else False)
+        gaps = numbers.is_missing(texts) | (texts.map(cells.key).isin(self.missing(name)) if self.gap_values else False)
         return texts, gaps.to_numpy(), encoded.indices.to_numpy()
 
     def report(self, name: str, wrong: np.ndarray, kind: str) -> None:
@@ -65,9 +63,11 @@ class Typing:
         return 2 * is_number[rows].sum() >= (~gaps)[rows].sum()
 
     def unit(self, name: str) -> str | None:
-        """As in `74 hp`, if that is how most cells are."""
-        texts, gaps, _ = self.distinct(name)
+        """As in `74 hp`, if that is how most cells are. A few texts with several endings are categories."""
+        texts, gaps, rows = self.distinct(name)
         units = texts[~gaps].head(1000).str.extract(WITH_UNIT)[1].str.strip()
+        if units.nunique() > 1 and len(texts) <= min(MOST_CATEGORIES, len(rows) / 2):
+            return None
         if len(units) > 10 and units.notna().mean() > 0.9 and (units == units.mode()[0]).mean() > 0.5:
             return units.mode()[0]
         return None
@@ -79,12 +79,13 @@ class Typing:
             return False
         return bool(pc.any(pc.match_substring_regex(self.table.columns[name], r"^\s*0\d+\s*$")).as_py())
 
-    def numbers_its_rows(self, name: str) -> bool:
+    def is_id(self, name: str) -> bool:
         values = self.table.plain_numbers(name, self.decimal)
         if values is None or len(values) < 20 or (values % 1 != 0).any():
             return False
-        counts_from_1 = values[0] in (0, 1) and (np.diff(values) == 1).all()
-        return bool(counts_from_1 or ID_NAME.search(name) and (np.diff(values) > 0).all())
+        if any(ID_NAME.search(spelt) for spelt in self.table.header if cells.key(spelt) == name):
+            return len(np.unique(values)) == len(values)
+        return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
     def numbers(self, name: str, unit: str = "") -> np.ndarray:
         if (values := self.table.plain_numbers(name, self.decimal)) is None:
@@ -93,33 +94,25 @@ class Typing:
             parsed = np.where(gaps, np.nan, numbers.parse(texts, self.decimal))
             self.report(name, (np.isnan(parsed) & ~gaps)[rows], f"a number in {unit}" if unit else "a number")
             values = parsed[rows]
-        return np.where(np.isin(values, self.missing_numbers), np.nan, values) if self.missing else values
+        if missing := self.missing(name):
+            return np.where(np.isin(values, numbers.parse(pd.Series(missing, dtype=str), ".")), np.nan, values)
+        return values
 
     def categories(self, name: str, whole_numbers: bool, words_are_values: bool = False) -> pd.Categorical:
         """With `whole_numbers`, 1.0 is the category 1: a writer adds the zero once the column has a gap.
         With `words_are_values`, NA may be North America, so only an empty cell and --missing make a gap."""
         texts, gaps, rows = self.distinct(name)
+        missing = self.missing(name)
         if words_are_values:
-            gaps = texts.map(cells.key).isin(self.missing).to_numpy()
+            gaps = texts.map(cells.key).isin(missing).to_numpy()
         keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
-        return pd.Categorical(["" if gap or key in self.missing else key for key, gap in zip(keys, gaps)])[rows]
+        return pd.Categorical(["" if gap or key in missing else key for key, gap in zip(keys, gaps)])[rows]
 
     def date_formats(self, name: str) -> list[str]:
-        """Those that fit most cells. Two that read them alike count as one."""
-        texts, gaps, _ = self.distinct(name)
-        texts = texts[~gaps & ~texts.str.contains(OPEN_END)].str.strip()
-        if not len(texts) or texts.head(100).str.contains(cells.DATE.pattern).mean() < 0.5:
+        if self.table.plain_numbers(name, self.decimal) is not None:
             return []
-        likely = [each for each in DATE_FORMATS if np.isfinite(days_since_1970(texts.head(100), each)).mean() > 0.5]
-        readings = {each: days_since_1970(texts, each) for each in likely}
-        fits = {each: np.isfinite(days).sum() for each, days in readings.items()}
-        best = [each for each in fits if fits[each] == max(fits.values())]
-        is_clear = (
-            len(best) < 2
-            or best[0] == "ISO8601"
-            or np.array_equal(readings[best[0]], readings[best[1]], equal_nan=True)
-        )
-        return best[:1] if is_clear else best
+        texts, gaps, _ = self.distinct(name)
+        return dates.formats(texts[~gaps & ~texts.str.contains(OPEN_END)].str.strip())
 
     def date_format(self, name: str) -> str | None:
         formats = self.date_formats(name)
@@ -145,13 +138,6 @@ class Typing:
         if "date_format" in column:
             return self.days(column["name"], column["date_format"])
         return self.numbers(column["name"], column.get("unit", ""))
-
-
-def days_since_1970(texts: pd.Series, date_format: str) -> np.ndarray:
-    moments = pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
-    return ((moments - pd.Timestamp(0, tz="UTC").as_unit("s")) / pd.Timedelta(days=1).as_unit("s")).to_numpy(
-        float, na_value=np.nan
-    )
 
 
 def scale(name: str, values: np.ndarray) -> Column:

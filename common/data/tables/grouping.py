@@ -1,5 +1,7 @@
 """The column of a table that its hold-out must follow, if there is one."""
 
+import re
+
 import numpy as np
 
 from common.data.read_options import ReadOptions
@@ -7,10 +9,12 @@ from common.data.tables import cells
 from common.data.tables.columns import Column, Typing
 from common.errors import UserError
 
-FEWEST_GROUPS = 20
+FEWEST_GROUPS = 10
+YEAR_NAME = re.compile(r"(?<![a-z])(years?|yr|jahr|año|année|season)(?![a-z])")
+TIME_NAME = re.compile(r"date|timestamp|(?<![a-z])(day|week|month|quarter|period|time|trend|t)(?![a-z])")
 
 
-def key_column(typing: Typing, options: ReadOptions) -> tuple[str, Column] | None:
+def key_column(typing: Typing, options: ReadOptions, may_ask: bool) -> tuple[str, Column] | None:
     """Either "group" or "order", and how to read that column."""
     name = cells.key(options.order_by or options.group_by or "none")
     if name != "none":
@@ -23,28 +27,46 @@ def key_column(typing: Typing, options: ReadOptions) -> tuple[str, Column] | Non
         return "order", {"name": name} | ({"date_format": date_format} if date_format else {})
     if options.group_by:
         return None
-    for name in typing.table.columns:
-        if column := ordered_dates(typing, name):
-            return "order", column
-    for name in typing.table.columns:
-        if name != cells.key(options.target) and not options.is_scoring and (groups := count_runs(typing, name)):
-            raise UserError(
-                f"in {typing.table.origin}, each of the {groups:,} values of the column {name} has its rows together, "
-                "as a subject's or a period's are. A random hold-out would then flatter the score. To score on new "
-                f"ones, pass --group-by '{name}'. For a random hold-out, pass --group-by none."
-            )
-    return None
+    names = [name for name in typing.table.columns if name != cells.key(options.target)]
+    times = [found for name in names if (found := ordered_times(typing, name))]
+    # Dates are finer than years, and months or days may begin again in each year.
+    time, restarts = min(times, key=lambda each: rank_of(each[0]), default=(None, 0))
+    if may_ask and (not time or restarts):
+        for name in names:
+            groups = count_runs(typing, name)
+            if groups and (not time or 2 * restarts > groups):
+                period = time["name"] if time else name if typing.is_numeric(name) else "COLUMN"
+                raise UserError(
+                    f"in {typing.table.origin}, each of the {groups:,} values of the column {name} has its rows "
+                    "together, as a subject's or a period's are. A random hold-out would flatter the score. To score "
+                    f"on new subjects, pass --group-by '{name}'. To score on the latest rows, pass --order-by "
+                    f"'{period}'. For a random hold-out, pass --group-by none."
+                )
+    return ("order", time) if time else None
 
 
-def ordered_dates(typing: Typing, name: str) -> Column | None:
-    if not any(cells.DATE.search(each.as_py()) for each in typing.table.columns[name][:5]):
-        return None
-    quiet = Typing(typing.table, typing.decimal, [], [])
-    for date_format in quiet.date_formats(name):
-        steps = np.diff(days := quiet.days(name, date_format))
-        is_monotonic = (steps >= 0).all() or (steps <= 0).all()
-        if is_monotonic and len(np.unique(days)) > 4:
-            return {"name": name, "date_format": date_format}
+def rank_of(time: Column) -> tuple[bool, bool]:
+    return "date_format" not in time, not YEAR_NAME.search(time["name"])
+
+
+def ordered_times(typing: Typing, name: str) -> tuple[Column, int] | None:
+    """A column of dates, years or numbered days that is mostly in order, and how often it begins again."""
+    column: Column = {"name": name}
+    is_named = YEAR_NAME.search(name) or TIME_NAME.search(name)
+    if date_formats := typing.date_formats(name):
+        readings = [column | {"date_format": each} for each in date_formats]
+    else:
+        readings = [column] if is_named and typing.is_numeric(name) else []
+    for column in readings:
+        values = typing.read(column)
+        values = values[~np.isnan(values)]
+        steps = np.diff(values)
+        restarts, advances = sorted([int((steps < 0).sum()), int((steps > 0).sum())])
+        fewest = 3 if YEAR_NAME.search(name) else 5
+        if 3 * restarts <= advances and len(np.unique(values)) >= fewest:
+            goes_round = values.max() <= 12 if "month" in name else restarts and values.max() in (6, 7, 31)
+            if date_formats or not goes_round:  # as the day of the month does
+                return column, restarts
     return None
 
 

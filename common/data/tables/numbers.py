@@ -17,6 +17,8 @@ def plain_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     """Each number respelt with a decimal point and nothing else; NaN for every other cell."""
     text = cells.str.replace("[\xa0\u202f\u2009]", " ", regex=True).str.strip().str.replace("−", "-")
     text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace("^-[$€£¥]", "-", regex=True)
+    for suffix, exponent in ("[Kk]", "e3"), ("M", "e6"), ("B", "e9"):  # as in $56.7M
+        text = text.str.replace(rf"^([$€£¥] ?[\d.,]+){suffix}$", rf"\1{exponent}", regex=True)
     text = text.str.replace(DECORATION, "", regex=True)
     group = "[ '’,]" if decimal == "." else "[ '’.]"
     digits = rf"(?:[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[0-9]+)"

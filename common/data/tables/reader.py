@@ -14,7 +14,7 @@ from common.data import decisions, folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
 from common.data.splits import cut_splits
-from common.data.tables import cells, columns, doubts, grouping
+from common.data.tables import cells, columns, doubts, grouping, numbers
 from common.data.tables.columns import Column, Values, features
 from common.errors import UserError, a_few, refuse_if_any
 
@@ -40,21 +40,30 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     ]
     if not parts:
         raise UserError(f"{source} holds no CSV, TSV or Parquet file with the column {options.target}.")
-    kinds = spec["columns"] if spec else column_kinds(parts, options, notes)
     target_kind = spec["target"] | {"name": target} if spec else number_kind(parts[0][1], target)
     key = hold_out_key(parts, options)
+    order = key[1]["name"] if key and key[0] == "order" else None
+    kinds = spec["columns"] if spec else column_kinds(parts, options, order, notes)
     splits = typed_splits(parts, [*kinds, target_kind], key and key[1], writer)
-    refuse_if_any(problems, "fix these cells, or name them in --missing, or their column in --drop or --categorical:")
+    refuse_if_any(
+        problems,
+        "fix these cells, or pass --missing COLUMN=VALUE, --categorical COLUMN or --drop COLUMN:",
+    )
     traits = {
         split: traits_of(typed, kinds, target, key) if split == "train" else {} for split, typed in splits.items()
     }
-    if key and key[0] == "order":
-        writer.origins["hold-out"] = f" by {key[1]['name']}"
+    if order:
+        writer.origins["hold-out"] = f" by {order}"
     if spec is None:
         stored = {split: {"targets": typed[target]} | traits[split] for split, typed in splits.items()}
-        cut, fit = (decisions.random_cut, first_readers_spec) if options.first_reader else (cut_splits, fit_spec)
+        cut = decisions.random_cut if options.first_reader else cut_splits
         rows = cut(stored, replace(options, limit_eval=None))[0].rows
+        fit = first_readers_spec if options.first_reader else fit_spec
         spec = fit(splits["train"], rows, kinds, target_kind, notes)
+        if order:  # the model builds on a line, which a logarithm would bend into a curve that runs away
+            spec["order"] = order
+        elif options.log_scale:
+            spec["target"] |= log_scale(splits["train"][target][rows], spec["target"]["std"])
         writer.skipped += sorted(parts[0][1].table.columns.keys() - {target, *(c["name"] for c in spec["columns"])})
         if not spec["columns"]:
             raise UserError(
@@ -74,11 +83,12 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
 
 def hold_out_key(parts: list[tuple[str, columns.Typing]], options: ReadOptions) -> tuple[str, Column] | None:
     training = [typing for split, typing in parts if split == "train"]
-    if not (training and hold_out.is_needed([split for split, _ in parts], options)):
+    if not training or options.first_reader:
         return None
+    may_ask = hold_out.is_needed([split for split, _ in parts], options) and not options.is_scoring
     tables = [each.table for each in training if each.table.header == training[0].table.header]
     joined = columns.Typing(cells.Table.joined(tables), training[0].decimal, [], [])
-    return grouping.key_column(joined, options)
+    return grouping.key_column(joined, options, may_ask)
 
 
 def traits_of(train: Typed, kinds: list[Column], target: str, key: tuple[str, Column] | None) -> dict[str, np.ndarray]:
@@ -98,7 +108,7 @@ def doubts_about(typed: Typed, spec: dict[str, Any], target: str, is_new: bool) 
     found = [doubt for name in (target, *amounts) for doubt in doubts.sentinel(name, typed[name])]
     found += doubts.wild_target(target, typed[target], typed[LINE])
     if is_new:
-        (drift := doubts.Drift(spec["columns"])).add(typed)
+        (drift := doubts.Drift(spec)).add(typed)
         found += drift.doubts()
     return found
 
@@ -109,13 +119,17 @@ def number_kind(typing: columns.Typing, name: str) -> Column:
         return {"name": name}
     if unit := typing.unit(name):
         return {"name": name, "unit": unit}
+    texts, gaps, _ = typing.distinct(name)
+    word = texts[~gaps & np.isnan(numbers.parse(texts, typing.decimal))].iloc[0]
     raise UserError(
-        f"{typing.table.origin}: the target {name} holds words, such as '{typing.table.columns[name][0]}'. This script "
+        f"{typing.table.origin}: the target {name} holds words, such as '{word}'. This script "
         "predicts numbers, and cannot classify a table. For that, start from scripts/template.py."
     )
 
 
-def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, notes: list[str]) -> list[Column]:
+def column_kinds(
+    parts: list[tuple[str, columns.Typing]], options: ReadOptions, order: str | None, notes: list[str]
+) -> list[Column]:
     """Whether each column holds numbers, dates or categories, going by the first file."""
     first = parts[0][1]
     dropped = {cells.key(name) for name in [*options.drop, options.target, options.group_by or ""]}
@@ -134,8 +148,8 @@ def column_kinds(parts: list[tuple[str, columns.Typing]], options: ReadOptions, 
         is_code = name in codes or is_numeric and first.has_leading_zeros(name)
         if options.first_reader:
             kinds.append({"name": name} if is_numeric and name not in codes else {"name": name, "categories": []})
-        elif name not in codes and "row-numbers" not in options.accept and first.numbers_its_rows(name):
-            notes.append(f"the column {name} numbers the rows, so it is left out. --accept row-numbers keeps it.")
+        elif name not in (*codes, order) and "row-numbers" not in options.accept and first.is_id(name):
+            notes.append(f"the column {name} looks like an id, so it is left out. --accept row-numbers keeps it.")
         elif is_numeric and not is_code:
             kinds.append({"name": name})
         elif not is_code and options.dates and (date_format := first.date_format(name)):
@@ -205,28 +219,16 @@ def fit_spec(train: Typed, rows: np.ndarray, kinds: list[Column], target: Column
         else:
             column["range"] = [float(np.nanmin(values)), float(np.nanmax(values))]
         fitted.append(column)
-    values = train[target["name"]][rows]
-    scaled = columns.scale(target["name"], values) | target
-    learnt = (values - scaled["mean"]) / scaled["std"]
-    if doubts.is_skewed(values):
-        # Only divided, so that float32 keeps the digits of the small ones.
-        logarithms = np.log(values / scaled["std"])
-        scaled |= {"mean": 0.0, "log": {"mean": float(logarithms.mean()), "std": float(logarithms.std())}}
-        learnt = (logarithms - logarithms.mean()) / logarithms.std()
-    if found := trend(train, rows, fitted, learnt):
-        scaled["trend"] = found
+    scaled = columns.scale(target["name"], train[target["name"]][rows]) | target
     return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
 
 
-def trend(train: Typed, rows: np.ndarray, fitted: list[Column], learnt: np.ndarray) -> dict[str, Any] | None:
-    """A line over a date that explains most of the target. A network would not carry it on to later dates."""
-    for column, feature in zip(fitted, np.cumsum([0, *columns.widths(fitted)]).tolist()):
-        if "date_format" in column:
-            days = np.nan_to_num((train[column["name"]][rows] - column["mean"]) / column["std"])
-            slope = float((days * learnt).mean())  # both are standardised, so this is their correlation too
-            if slope**2 > 0.5:
-                return {"feature": feature, "slope": slope}
-    return None
+def log_scale(values: np.ndarray, deviation: float) -> Column:
+    """A skewed target is only divided, so that float32 keeps the digits of its small values."""
+    if not doubts.is_skewed(values):
+        return {}
+    logarithms = np.log(values / deviation)
+    return {"mean": 0.0, "log": {"mean": float(logarithms.mean()), "std": float(logarithms.std())}, "adds_up": True}
 
 
 def read_parts(source: hub.Source, options: ReadOptions, writer: Writer) -> Iterator[tuple[str, cells.Table]]:
