@@ -342,3 +342,31 @@ def test_an_iterator_that_is_kept_across_epochs_is_refused_with_the_rewrite():
             trainer.step(next(batches))
 
     assert "max_updates=steps" in refusal(loop)
+
+
+class Node:
+    pass
+
+
+def test_a_web_of_objects_is_walked_in_time_and_restored(tmp_path):
+    def script(dies):
+        torch.manual_seed(0)
+        nodes = [Node() for _ in range(20)]
+        for node in nodes:
+            vars(node).update({f"to_{number}": other for number, other in enumerate(nodes)}, epochs=0)
+        accelerator, net = Accelerator(run_dir=tmp_path, config={}), torch.nn.Linear(1, 1)
+        loader = torch.utils.data.DataLoader(torch.ones(2, 1))
+        model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters()), loader)
+        for epoch in accelerator.epochs(loader, 3):
+            if dies and epoch == 2:
+                raise InterruptedError
+            for x in loader:
+                accelerator.backward(model(x).mean())
+                optimizer.step()
+            nodes[7].epochs += 1
+        accelerator.end_training()
+        return nodes[3].to_7.epochs, nodes[3].to_7 is nodes[7]
+
+    with pytest.raises(InterruptedError):
+        script(dies=True)
+    assert script(dies=False) == (3, True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ Scopes = dict[str, dict[str, Any]]
 
 MOST_PARTS = 1000  # more of them are checksummed as one, and saved as one
 DEEPEST = 40
+MOST_WAYS = 8  # to one object that are followed: in a web of objects there are more than could ever be walked
 
 
 class Signature(NamedTuple):
@@ -29,6 +31,7 @@ class Snapshot:
     def __init__(self, scopes: Scopes, handed_over: set[int], weights: list[Tensor], start: "Snapshot | None") -> None:
         self.handed_over = handed_over
         self.weights = {address(each): number for number, each in enumerate(weights) if address(each)}
+        self.visits = Counter[int]()
         variables = [((scope, name), value) for scope, named in scopes.items() for name, value in named.items()]
         found = [each for key, value in variables for each in self.walk(value, key, (), MOST_PARTS)]
         self.identities = {key: id(value) for key, value, _ in found if not values.is_scalar(value)}
@@ -54,7 +57,9 @@ class Snapshot:
         if id(value) in holders:
             return
         is_long = isinstance(value, values.CONTAINERS) and len(value) > most
-        parts = None if is_long or len(key) > DEEPEST else self.parts_of(value)
+        self.visits[id(value)] += 1
+        is_known = self.visits[id(value)] > MOST_WAYS and not isinstance(value, values.CONTAINERS)
+        parts = None if is_long or is_known or len(key) > DEEPEST else self.parts_of(value)
         yield key, value, parts
         if parts and isinstance(value, values.CONTAINERS):
             most //= len(parts)
