@@ -155,8 +155,8 @@ def main(args: Namespace) -> None:
     trained_rows = training.evaluation_loader(accelerator, data.train, args.batch_size, args.global_batch_size)
     trained_rows = accelerator.prepare(trained_rows)
 
-    def score(loaders: list[tuple[str, DataLoader]]) -> None:
-        if "adds_up" in spec["target"]:
+    def score(loaders: list[tuple[str, DataLoader]], is_final: bool = False) -> None:
+        if "adds_up" in spec["target"] and (loaders or is_final):
             match_total(accelerator, model, trained_rows)
         for split, loader in loaders:
             accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
@@ -173,10 +173,9 @@ def main(args: Namespace) -> None:
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-        if due := scoring.after_epoch(epoch):
-            score(due)
+        score(scoring.after_epoch(epoch))
 
-    score(scoring.at_end())
+    score(scoring.at_end(), is_final=True)
     accelerator.end_training()
 
 

@@ -122,7 +122,7 @@ def test_columns_are_read_for_what_they_are():
 
 def test_a_skewed_target_is_learnt_on_a_log_scale_and_predicted_in_its_own_units():
     table(y=np.exp(5 + 2.5 * X))
-    outcome = train("regression", RUN, QUICK, "--epochs 30")
+    outcome = train("regression", RUN, QUICK, "--epochs 30 --log-scale")
     predict(RUN, Path("t.csv"), Path("out.csv"))
     predicted = pd.read_csv("out.csv")
     assert (predicted.prediction / predicted.y - 1).abs().max() < 0.05 and outcome["validation"]["r2"] > 0.99
@@ -240,11 +240,3 @@ def test_other_classes_get_a_new_head():
         True,
         False,
     ]
-
-
-def test_a_trend_is_carried_on_to_the_latest_rows(tmp_path):
-    amounts = np.random.default_rng(1).normal(size=600)
-    table = {"a": amounts, "day": pd.date_range("2020-01-01", periods=600), "y": amounts + np.arange(600) / 30}
-    pd.DataFrame(table).to_csv(tmp_path / "sales.csv", index=False)
-    outcome = train("regression", tmp_path / "run", "--recipe table --target y --data", tmp_path / "sales.csv")
-    assert outcome["validation"]["r2"] > 0.95

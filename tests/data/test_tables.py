@@ -138,7 +138,10 @@ def test_a_table_without_a_header_is_refused(tmp_path):
 
 def test_codes_match_with_or_without_a_zero_fraction_and_unseen_ones_stop_the_run(tmp_path):
     def rows(spelling):
-        return [["zone", "fixed", "price"], *([spelling.format(n % 3), len(spelling), n] for n in range(12))]
+        return [
+            ["zone", "fixed", "price"],
+            *([spelling.format(n % 3), len(spelling), n + len(spelling) / 8] for n in range(12)),
+        ]
 
     data = folder(tmp_path, "--categorical zone", train=rows("{}"), val=rows("{}.0"))
     assert (data.evaluation[0].arrays["inputs"] == np.eye(3)[np.arange(12) % 3]).all()  # without the constant column
