@@ -29,7 +29,7 @@ MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 # What their objects keep is output, a connection, or the settings of the latest call. Training does not follow it.
 LEFT_ALONE = """
     logging loguru tqdm rich matplotlib wandb mlflow comet_ml evaluate.module torch.profiler
-    sqlite3 lmdb threading concurrent multiprocessing.pool
+    sqlite3 lmdb threading concurrent multiprocessing.pool _pytest
     accelerate.accelerator accelerate.tracking tokenizers transformers.tokenization torch.amp.autocast_mode
 """.split()
 
