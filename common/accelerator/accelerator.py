@@ -186,11 +186,13 @@ class Accelerator(accelerate.Accelerator):
             self._prepared.add_model(model)
         return model
 
-    def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
+    def prepare_data_loader(
+        self, data_loader: DataLoader, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+    ) -> DataLoader:
         if isinstance(data_loader, Loader):
             return data_loader
-        shard = super().prepare_data_loader
-        loader = Loader(data_loader, lambda inner: shard(inner, *args, **kwargs), self._iterate)
+        is_placed = self.device_placement if device_placement is None else device_placement
+        loader = Loader(data_loader, self.device if is_placed else None, self._iterate)
         if self._run or hasattr(loader, "micro_batch"):
             loader.evaluation_splitter = self._prepared.evaluation_splitter(loader)
         if not self._run:

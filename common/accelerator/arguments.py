@@ -47,7 +47,7 @@ def completed(arguments: dict[str, Any], cpu: bool, logs: str) -> dict[str, Any]
     arguments.pop("split_batches", None)  # a loader's batches are global ones anyway
     if not getattr(arguments.get("project_config"), "project_dir", None):
         arguments["project_dir"] = arguments.get("project_dir") or logs
-    loading = DataLoaderConfiguration(even_batches=False, non_blocking=not cpu)
+    loading = DataLoaderConfiguration(even_batches=False)
     return arguments | {"cpu": cpu, "kwargs_handlers": list(handlers.values()), "dataloader_config": loading}
 
 

@@ -67,7 +67,8 @@ def test_gpu_settings(monkeypatch, capsys, bitwise):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
     try:
         errors.warned_of.clear()
-        launch.check_gpus()
+        with mock.patch("torch.ones"):
+            launch.check_gpus()
         launch.tune_gpus(bitwise)
         assert "7 of this machine's 8 GPUs are idle" in capsys.readouterr().err
         with as_saved([]):

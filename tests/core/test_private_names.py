@@ -30,6 +30,10 @@ def test_accelerate_lists_what_it_has_prepared_and_wraps_it_once():
     ) == prepared
 
 
+def test_accelerates_loader_can_copy_without_blocking():
+    assert accelerate.data_loader.DataLoaderShard([1], _non_blocking=True)._non_blocking
+
+
 def test_accelerate_keeps_the_forward_method_that_autocast_wraps():
     accelerator, model = accelerate.Accelerator(cpu=True), nn.Linear(1, 1)
     forward, accelerator.native_amp = model.forward, True

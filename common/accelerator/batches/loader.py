@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import PartialState
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ..errors import UserError
@@ -71,23 +73,26 @@ class Fetcher:
 class Shard:
     """Accelerate's loader, which deals out the requests that are put into `upcoming`. It serves one loop at a time."""
 
-    def __init__(self, source: DataLoader, fetcher: Fetcher, prepare: Callable[[DataLoader], Any]) -> None:
+    def __init__(self, source: DataLoader, fetcher: Fetcher, device: torch.device | None) -> None:
         self.upcoming: Iterator[Request] = iter(())
         self.generator = torch.Generator()  # the workers' seeds are drawn from it
         # A stop signal would kill a fork server, and the workers with it, before the save.
         start_method = multiprocessing.get_start_method(allow_none=True)
         if sys.platform == "linux" and start_method != "spawn":
             start_method = "fork"
-        inner: DataLoader = DataLoader(
-            fetcher,  # type: ignore[arg-type]
-            batch_sampler=self,  # type: ignore[arg-type]
+        state = PartialState()
+        # As Accelerate's `prepare_data_loader` would make it, which first imports `datasets` for over a second.
+        self.loader = DataLoaderShard(
+            fetcher,
+            device,
+            batch_sampler=BatchSamplerShard(self, state.num_processes, state.process_index, even_batches=False),
+            _non_blocking=state.device.type != "cpu",  # private: Accelerate passes its public option on under this name
             collate_fn=unchanged,
             worker_init_fn=fetcher.in_worker,
             multiprocessing_context=(source.multiprocessing_context or start_method) if source.num_workers else None,
             generator=self.generator,
             **{name: getattr(source, name) for name in KEPT_SETTINGS},
         )
-        self.loader = prepare(inner)
 
     def __iter__(self) -> Iterator[Request]:
         return self.upcoming
@@ -97,13 +102,13 @@ class Loader(DataLoader):
     """Has the attributes of the user's loader."""
 
     def __init__(
-        self, source: DataLoader, prepare: Callable[[DataLoader], Any], iterate: Callable[["Loader"], Iterator[Any]]
+        self, source: DataLoader, device: torch.device | None, iterate: Callable[["Loader"], Iterator[Any]]
     ) -> None:
         refuse_unsuitable(source)
         vars(self).update(vars(source))
         self.iterate = iterate
         self.fetcher = Fetcher(source)
-        self.new_shard = lambda: Shard(source, self.fetcher, prepare)
+        self.new_shard = lambda: Shard(source, self.fetcher, device)
         self.idle_shards = [self.new_shard()]
         self.order = 0  # a checksum of the latest loop's first batch, which the processes compare
         self.evaluation_splitter: Splitter | None = None  # once it is known to be no training loader
