@@ -24,11 +24,13 @@ from common import Accelerator  # noqa: E402
 from common.errors import UserError  # noqa: E402
 
 SIZES = 1, 2, 3
+chances = []  # not in a closure, whose change would rightly stop a resume
 
 
 def run_loop(root, seed, name, kill_at=None):
     """Leaves what the last process's script held, and how many chances to die the main process had."""
-    features, chances, fsync = Features.drawn(seed), [], os.fsync
+    features, fsync = Features.drawn(seed), os.fsync
+    chances.clear()
     accelerator = Accelerator(run_dir=root / str(seed) / name, config={}, **features.arguments())
 
     def may_die():
@@ -97,9 +99,9 @@ def compare(root, seeds):
         assert not any(statuses), log.read_text()[-3000:]
         ours = [seed for seed in ours if not (root / f"stopped-{seed}").exists()]
         for seed in ours:
-            chances = int((root / str(seed) / f"chances-on-{size}").read_text())
+            count = int((root / str(seed) / f"chances-on-{size}").read_text())
             rng = random.Random(seed)
-            kill_at = chances - rng.randrange(20 if rng.random() < 0.3 else chances)  # often within end_training
+            kill_at = count - rng.randrange(20 if rng.random() < 0.3 else count)  # often within end_training
             statuses = in_group(size, log, functools.partial(run_loop, root, seed, "killed", kill_at))
             assert statuses[0] == -signal.SIGKILL, log.read_text()[-3000:]
         twice = [functools.partial(run_loop, root, seed, "killed") for seed in ours for _ in range(2)]
@@ -122,10 +124,13 @@ def main(count, first=0):
     for start in range(first, first + count, 30):
         seeds = range(start, min(start + 30, first + count))
         with contextlib.ExitStack() as cleanup:
-            mismatches += compare(Path(cleanup.enter_context(tempfile.TemporaryDirectory())), seeds)
+            found = compare(Path(cleanup.enter_context(tempfile.TemporaryDirectory())), seeds)
+        mismatches += found
+        for each in found:
+            print(each, end="\n\n")
         stops = sum(each.startswith("false stop") for each in mismatches)
         print(f"{seeds.stop - first} loops, {len(mismatches) - stops} mismatches, {stops} false stops", flush=True)
-    sys.exit("\n\n".join(mismatches) or None)
+    sys.exit(bool(mismatches))
 
 
 if __name__ == "__main__":
