@@ -37,6 +37,13 @@ def parse(name, *flags):
     return module.parse_args(words("--recipe reference" * hasattr(module, "RECIPES"), *flags))
 
 
+def without_recipes_share(args):
+    """So that a validation split is held out only where nothing else can be scored."""
+    if "val_fraction" not in args.given:
+        args.val_fraction = None
+    return args
+
+
 def train(name, folder, *flags, draw=False):
     """Drawing the report takes longer than most of these runs, so it is left out unless asked for."""
     module = script(name)

@@ -18,7 +18,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from helpers import free_port, parse, refusal, run, words
+from helpers import free_port, parse, refusal, run, without_recipes_share, words
 from huggingface_hub.errors import RepositoryNotFoundError
 from made_data import class_folders, noise, save, split_seed
 from PIL import Image
@@ -29,7 +29,7 @@ from common.data.images import reader as classification
 
 
 def load(source, flags="", channels=3):
-    return load_images(parse("cifar100", "--val-fraction 0 --data", source, flags), channels, 10)
+    return load_images(without_recipes_share(parse("cifar100", "--data", source, flags)), channels, 10)
 
 
 def everything(split):

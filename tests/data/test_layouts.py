@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import parse, refusal, train
+from helpers import parse, refusal, train, without_recipes_share
 from made_data import class_folders, mask_folders, noise, save, stripes
 from PIL import Image
 
@@ -16,7 +16,7 @@ THIRDS = {"train": range(5), "val": range(5, 8), "test": range(8, 10)}
 
 
 def photos(root, flags=""):
-    return load_images(parse("cifar100", "--val-fraction 0 --data", root, flags), 3, 10)
+    return load_images(without_recipes_share(parse("cifar100", "--data", root, flags)), 3, 10)
 
 
 def masks(root, flags=""):
@@ -129,7 +129,7 @@ def test_the_hold_out_has_every_class_that_it_can(tmp_path):
 
 def test_a_whole_cache_is_only_read(tmp_path, monkeypatch):
     digest = photos(class_folders(tmp_path)).digest
-    monkeypatch.setattr("common.data.cache.lock", lambda *_, **__: pytest.fail("a read-only cache has no lock"))
+    monkeypatch.setattr("common.data.cache.Lock", lambda *_, **__: pytest.fail("a read-only cache has no lock"))
     monkeypatch.setattr("pathlib.Path.mkdir", lambda *_, **__: pytest.fail("nor can it get a folder"))
     assert photos(tmp_path).digest == digest
 
