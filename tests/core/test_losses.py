@@ -42,6 +42,9 @@ RECOGNISED = {
         lambda z: F.cross_entropy(z, MASKED, reduction="sum", label_smoothing=0.1),
         lambda z: F.binary_cross_entropy_with_logits(z, SOFT, reduction="sum") - 0.5 * (1 + z - z.exp()).sum(),
         lambda z: z.mean(1).sum(),
+        lambda z: each(z).sum().mean(),
+        lambda z: each(z).sum() / 1,
+        lambda z: torch.stack([each(z).sum(), z.sum()]).mean(),
     ],
     Kind.TARGETS: [
         lambda z: F.cross_entropy(z, MASKED).mean(),
@@ -104,6 +107,10 @@ def test_a_half_that_may_be_one_over_the_samples_means_what_it_meant_before():
     loss = 0.5 * LAYER(torch.ones(2, 5)).square().sum()
     assert losses.read(loss, 2, earlier=None).question
     assert [losses.read(loss, 2, kind).kind for kind in (Kind.SUM, Kind.MEAN)] == [Kind.SUM, Kind.MEAN]
+
+
+def test_the_mean_of_one_number_leaves_one_samples_sum_a_sum():
+    assert losses.read(LAYER(torch.ones(1, 5)).sum().mean(), 1, earlier=None).kind is Kind.SUM
 
 
 def test_a_count_suits_terms_over_the_same_targets():

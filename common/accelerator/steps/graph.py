@@ -75,8 +75,8 @@ def one_step_in(term: Term) -> list[Term] | None:
             divisors += single_number(other)
         elif isinstance(other, Tensor):  # else torch has multiplied within a loss of its own, as for label smoothing
             factors += single_number(other)
-    elif operation == "Mean" and not value.shape:
-        divisors += (math.prod(inputs[0].shape),)
+    elif operation == "Mean" and not value.shape and inputs[0].shape:
+        factors += (1 / math.prod(inputs[0].shape),)
     return [Term(each, factors, divisors) for each in inputs]
 
 

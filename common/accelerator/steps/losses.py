@@ -129,10 +129,13 @@ def kind_of(term: Term, samples: int, earlier: Kind | None) -> Kind:
     if counts_targets(term.value):
         return Kind.TARGETS
     if reduction == "Mean":
-        return Kind.MEAN if math.prod(shape) % samples == 0 or samples in divisors else Kind.SELECTED
+        is_of_one_sample = samples in divisors or 1 / samples in (x for x in term.factors if isinstance(x, float))
+        return Kind.MEAN if math.prod(shape) % samples == 0 or is_of_one_sample else Kind.SELECTED
 
     sizes = samples, *shape[:1], math.prod(shape), math.prod(shape[:1] + shape[2:])
     counts = [size for size in sizes if size % samples == 0]
+    if samples > 1 or earlier is Kind.SUM:  # else 1 may be the number of samples
+        divisors = [each for each in divisors if each != 1]
     if divisors:
         return Kind.MEAN if any(each in counts for each in divisors) else Kind.DIVIDED
     return kind_of_scaled_sum(term.factors, counts, earlier)
