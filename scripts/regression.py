@@ -134,6 +134,7 @@ def main(args: Namespace) -> None:
     train_loader, eval_loaders = training.loaders(accelerator, args, data)
     if args.recipe == "table" and "epochs" not in args.given:
         args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
+        options.adapt(args, {"score_period": max(args.score_period, args.epochs // 6)})
 
     model = build_model(args, spec)
     ensemble = next((each for each in model.modules() if isinstance(each, Ensemble)), None)

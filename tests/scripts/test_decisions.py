@@ -11,7 +11,7 @@ from common.data import cache, hold_out
 from common.data.tables import columns
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
-FLAGS = "--data table.csv --target y --checkpoint-period 30"
+FLAGS = "--data table.csv --target y --checkpoint-period 30 --keep-checkpoints 9"
 REGRESSION = script_file("regression")
 
 
@@ -58,7 +58,7 @@ def test_new_rules_for_columns_and_hold_outs_reach_only_new_runs(unfinished, new
 
 
 def test_a_new_recipe_reaches_only_new_runs(unfinished, edited, monkeypatch):
-    module = edited(REGRESSION, ("lr=0.01", "lr=0.02"), ("hidden=64", "hidden=8"), ("80 // steps", "50 // steps"))
+    module = edited(REGRESSION, ("lr=0.01", "lr=0.02"), ("hidden=64", "hidden=8"), ("240 / steps", "50 / steps"))
     assert "regression.py has been edited" in refusal(lambda: train("--output-dir", unfinished, module=module))
     shutil.copytree(unfinished, "replaced")
     train("--output-dir replaced --overwrite", module=module)

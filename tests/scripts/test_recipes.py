@@ -119,4 +119,4 @@ def test_the_table_recipe_learns_a_curve_from_a_skewed_column_and_dates(tmp_path
     pd.DataFrame(columns | {"y": np.sin(2 * x) + day / 300 + (day % 7 == 2)}).to_csv(tmp_path / "t.csv", index=False)
     outcome = train("regression", tmp_path / "run", "--recipe table --target y --data", tmp_path / "t.csv")
     assert outcome["validation"]["r2"] > 0.95
-    assert [row["epoch"] for row in logged(tmp_path / "run") if "r2" in row] == [5, 10, 15, 20, 25, 30]
+    assert [row["epoch"] for row in logged(tmp_path / "run") if "r2" in row] == [8, 16, 24, 32, 40, 48]
