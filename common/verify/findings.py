@@ -37,7 +37,7 @@ OWN_FILES = (
     "a file that the script writes and reads back, which is no part of a checkpoint. Keep its content in a variable, "
     "or use best= for the best weights."
 )
-BY_SIGN = {"own generator": OWN_GENERATOR, "position": POSITION, "clock": CLOCK, "own files": OWN_FILES}
+BY_SIGN = {"own generator": OWN_GENERATOR, "own files": OWN_FILES, "clock": CLOCK, "position": POSITION}
 AFTER_LOOP = (
     "code after the loop that needs an object from within it that is no plain data, such as a figure. A finished run "
     "yields no epoch, so make that after the loop."
@@ -277,7 +277,9 @@ def after_rerun(finished: Trace, again: Trace) -> Iterator[Finding]:
         is_moment = ".state[" in name  # a finished run does not load its optimizers' moments
         is_weight = isinstance(ours, Sketch) and ours.shape in shapes and is_part and not is_moment
         if is_weight and not identical(ours, again.at_end.get(name)):
-            yield Finding(f"in the end, {name} has other bytes", [UNSAVED])
+            yield Finding(
+                f"in the end, {name} has other bytes", [OWN_FILES if "own files" in finished.signs else UNSAVED]
+            )
             return
 
 
