@@ -46,6 +46,10 @@ def candidates(args: Namespace, settings: Settings) -> Iterator[tuple[StoredRun,
         kept = {name: value for name, value in taken.items() if name not in args.given and HIDDEN not in repr(value)}
         if not args.global_batch_size and args.batch_size != theirs["batch_size"]:  # that is a batch for each process
             kept.pop("global_batch_size", None)
+        # What the run has left as it was is a decision too, which a later rule for adapting must not undo.
+        asked = options.experiment(args)
+        given = {*args.given, *stored["given"]}
+        kept |= {name: asked[name] for name in asked.keys() & theirs.keys() - given if asked[name] == theirs[name]}
         source = kept.get("data", args.data)
         yield StoredRun(folder, source, stored["data_digest"], spec), kept, settings.must_go_on
 
