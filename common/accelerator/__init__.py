@@ -14,7 +14,7 @@ EXPORTS = {
     "display.console": ["Progress", "cell", "say", "table"],
     "display.report": ["as_png", "draw_report"],
     "display.summary": ["score_lines"],
-    "errors": ["MOST_LISTED", "UserError", "a_few", "first_to_say", "refuse_if_any", "warn"],
+    "errors": ["MOST_LISTED", "UserError", "a_few", "first_to_say", "printable", "refuse_if_any", "warn"],
     "processes.group": ["on_main", "once_per_machine"],
     "processes.launch": ["join_processes", "local_processes", "tune_gpus"],
     "processes.machine": ["available_cores", "bfloat16_hint", "processor_has"],

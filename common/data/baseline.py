@@ -10,7 +10,7 @@ from common.data.splits import Data, Split
 from common.data.summary import Counts
 from common.metrics import IGNORE, ClassificationMetrics, RegressionMetrics, SegmentationMetrics
 
-SHOWN = ("samples", "accuracy", "macro_f1", "miou", "foreground_iou", "pixel_accuracy", "rmse", "mae", "r2")
+SHOWN = ("samples", "accuracy", "macro_f1", "miou", "foreground_iou", "pixel_accuracy", "dice", "rmse", "mae", "r2")
 
 
 def trivial_answer(data: Data, counts: Counts) -> float:

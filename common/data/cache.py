@@ -16,7 +16,7 @@ from common.accelerator import Lock, as_json, read_json, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError
 
-FORMAT = 3  # raise it whenever the same files would decode differently
+FORMAT = 4  # raise it whenever the same files would decode differently
 
 
 class Writer:
@@ -65,6 +65,16 @@ class Writer:
             self.layout.setdefault(split, {})[key] = [array.dtype.str, array.shape[1:]]
             if not key.startswith(("packed", "trait")):  # compressed bytes vary with zlib's version
                 self.content.update(split.encode() + content)
+
+    def add_trait(self, name: str, values: np.ndarray) -> None:
+        """Of the training split, once that is whole."""
+        self._file(f"train.{name}").write(values.tobytes())
+        self.layout["train"][name] = [values.dtype.str, ()]
+
+    def training_array(self, name: str) -> np.ndarray:
+        self._file(f"train.{name}").flush()
+        dtype, shape = self.layout["train"][name]
+        return np.memmap(self.folder / f"train.{name}", dtype, mode="r").reshape(-1, *shape)
 
     def close(self, spec: dict[str, Any], notes: list[str]) -> None:
         for file in self.files.values():

@@ -1,21 +1,23 @@
 """Which training samples are held out for validation, so that nothing of them is seen in training."""
 
-import itertools
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 
+from common.data.images import copies
 from common.data.read_options import ReadOptions
 from common.data.spread import spread_classes
 from common.errors import UserError
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
 DEFAULT_SHARE = 0.2
-WORD = re.compile(r"\d+|[^\W\d_]+")
+STRETCHES = 5
+FEWEST_SUBJECTS = 10
 
 Arrays = dict[str, np.ndarray]
 
@@ -31,7 +33,7 @@ def is_needed(splits: list[str], options: ReadOptions) -> bool:
     return "validation" not in splits and bool(is_asked or options.val_fraction or "test" not in splits)
 
 
-def draw(arrays: Arrays, options: ReadOptions, is_published: bool = False) -> tuple[np.ndarray, np.ndarray, str]:
+def draw(arrays: Arrays, options: ReadOptions) -> tuple[np.ndarray, np.ndarray, str]:
     """The rows to train on and to hold out, each shuffled, and how they were drawn."""
     count = len(arrays["targets"])
     if count < 2:
@@ -44,6 +46,7 @@ def draw(arrays: Arrays, options: ReadOptions, is_published: bool = False) -> tu
         groups = groups_by_name(files, options.group_by or "")
 
     if groups is not None:
+        groups = with_copies(np.unique(groups, return_inverse=True)[1], arrays)
         distinct, numbers = np.unique(groups, return_inverse=True)
         held = by_key(shuffled(np.arange(len(distinct)))[numbers], share, options.fold)
         how = f"whole groups by {options.group_by}"
@@ -51,11 +54,11 @@ def draw(arrays: Arrays, options: ReadOptions, is_published: bool = False) -> tu
         held = by_key(arrays["trait_order"], share, options.fold)
         how = "a stretch of time" if options.fold else "the latest rows"
     elif files and options.group_by != "none":
-        held = join_equal(by_name(files, arrays["targets"], share, options), arrays)
-        how = "neighbours by name"
+        held = join_equal(by_name(files, arrays, share, options.fold), arrays)
+        how = "stretches of names"
     else:
         kept_rows, held_rows = at_random(arrays, share, not options.fold, options.fold)
-        if is_published:
+        if "trait_published" in arrays:
             return kept_rows, held_rows, "at random"
         held = join_equal(np.isin(np.arange(count), held_rows), arrays)
         how = "at random"
@@ -80,8 +83,12 @@ def shuffled(rows: np.ndarray) -> np.ndarray:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(SPLIT_SEED)).numpy()]
 
 
+def has_images(arrays: Arrays) -> bool:
+    return "inputs" in arrays and arrays["inputs"].ndim == 4
+
+
 def file_names(arrays: Arrays) -> list[str]:
-    if "names" not in arrays or arrays["inputs"].ndim < 4 or arrays["names"][:11].tobytes() == b'"train row ':
+    if "names" not in arrays or not has_images(arrays) or arrays["names"][:11].tobytes() == b'"train row ':
         return []
     return json.loads(b"[" + b",".join(arrays["names"].tobytes().splitlines()) + b"]")
 
@@ -111,59 +118,81 @@ def by_key(keys: np.ndarray, share: float, which_fold: Any = None) -> np.ndarray
 
 
 def join_equal(held: np.ndarray, arrays: Arrays) -> np.ndarray:
-    """Each sample goes where the first of its equals is."""
+    """Each sample goes where one of its equals is: any, since the first may always be of the same exposure."""
     if "trait_hash" not in arrays:
         return held
-    _, first, kind = np.unique(arrays.get("trait_equal", arrays["trait_hash"]), return_index=True, return_inverse=True)
+    _, kind = np.unique(arrays.get("trait_equal", arrays["trait_hash"]), return_inverse=True)
+    order = np.arange(len(held))
+    if has_images(arrays):
+        np.random.RandomState(SPLIT_SEED).shuffle(order)  # not `shuffled`, whose first ones are all trained on
+    first = order[np.unique(kind[order], return_index=True)[1]]
     joined = held[first][kind]
     if len(first) > 1 and not 0 < joined.sum() < len(joined):
         return kind == kind[held.argmax()]
     return joined if len(first) > 1 else held
 
 
-def by_name(files: list[str], targets: np.ndarray, share: float, options: ReadOptions) -> np.ndarray:
-    """One stretch of each class. Frames, slices and augmented copies have names that begin alike."""
+def by_name(files: list[str], arrays: Arrays, share: float, fold: Any) -> np.ndarray:
+    """Stretches of names, spread through each class. Frames, slices and augmented copies have names side by side."""
+    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), file) for file in files]
+    rows = sorted(range(len(files)), key=padded.__getitem__)
+    labels = arrays["targets"].tolist() if arrays["targets"].ndim == 1 else [0] * len(files)
+    levels = [list(map(os.path.dirname, files)), list(map(family_of, files))]
+    start, end = ((fold[0] - 1) / fold[1], fold[0] / fold[1]) if fold else (1 - share, 1)
     held = np.zeros(len(files), bool)
-    by_class: dict[int, list[int]] = {}
-    for row in sorted(
-        range(len(files)), key=lambda row: re.sub(r"\d+", lambda digits: digits[0].zfill(20), files[row])
-    ):
-        by_class.setdefault(int(targets[row]) if targets.ndim == 1 else 0, []).append(row)
-    for rows in by_class.values():
-        shared = np.array([-1, *words_in_common([files[row] for row in rows]), -1])  # at each place for a cut
-        if options.fold:
-            fold, folds = options.fold
-            start, end = (
-                cut_near(shared, number * len(rows) / folds, 0.45 * len(rows) / folds) for number in (fold - 1, fold)
-            )
-        else:
-            start, end = stretch(shared, max(1, round(share * len(rows))))
-        held[rows[start:end]] = True
+    for units in (each for of_class in grouped(rows, labels).values() for each in series(of_class, levels)):
+        shares = np.array([len(unit) for unit in units]) / sum(map(len, units))
+        stretches = 1 if is_video(units, arrays["inputs"]) else min(STRETCHES, max(1, len(units) // 5))
+        places = (np.cumsum(shares) - shares / 2) * stretches % 1
+        is_chosen = (start <= places) & (places < end)
+        if not fold and len(units) > 1 and not 0 < shares[is_chosen].sum() <= 2 * share:  # a few uneven units
+            is_chosen = np.arange(len(units)) == np.abs(shares - share).argmin()
+        held[[row for unit, chosen in zip(units, is_chosen) if chosen for row in unit]] = True
     return held
 
 
-def words_in_common(names: list[str]) -> Iterator[int]:
-    for first, second in itertools.pairwise(map(WORD.findall, names)):
-        yield next((number for number, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), len(first))
+def grouped(rows: list[int], keys: list[Any]) -> dict[Any, list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[keys[row]].append(row)
+    return groups
 
 
-def cut_near(shared: np.ndarray, place: float, reach: float) -> int:
-    distances = np.abs(np.arange(len(shared)) - place)
-    near = np.flatnonzero(distances <= max(reach, 0.5))
-    return int(near[np.lexsort((distances[near], shared[near]))[0]])
+def series(rows: list[int], levels: list[list[str]]) -> list[list[list[int]]]:
+    """Each series gives its share, and is made of units that stay whole. `levels` are the folders, then the families.
+
+    Many of them, or numbered ones, are subjects. A few that have only words are kinds, such as crack and dent.
+    """
+    if not levels:
+        return [[[row] for row in rows]]
+    groups = grouped(rows, levels[0])
+    are_numbered = len(groups) > 2 and all(re.search(r"\d", os.path.basename(name)) for name in groups)
+    if are_numbered or len(groups) >= FEWEST_SUBJECTS:
+        return [list(groups.values())]
+    return [each for group in groups.values() for each in series(group, levels[1:])]
 
 
-def stretch(shared: np.ndarray, size: int) -> tuple[int, int]:
-    """Of about this size, between the names that differ most. The last of those that do equally well."""
-    count = len(shared) - 1
-    for level in np.unique(shared):
-        cuts = np.flatnonzero(shared <= level)
-        above = np.searchsorted(cuts, cuts + size).clip(max=len(cuts) - 1)
-        starts = np.repeat(cuts, 2)
-        ends = cuts[np.column_stack([above - 1, above]).ravel()]
-        sizes = ends - starts
-        fits = np.flatnonzero((2 * sizes > size) & (sizes <= max(size, min(2.5 * size, count / 2))) & (sizes < count))
-        if len(fits):
-            best = fits[::-1][np.abs(sizes[fits[::-1]] - size).argmin()]
-            return starts[best], ends[best]
-    return 0, 0  # a class of one image
+def family_of(file: str) -> str:
+    """All before its last number, as patient3_slice is of patient3_slice12.png, or before Roboflow's hash."""
+    source, is_copy, _ = file.partition(".rf.")
+    return source if is_copy else re.sub(r"\d+\D*$|[^/\d]+$", "", os.path.splitext(file)[0])
+
+
+def is_video(units: list[list[int]], images: np.ndarray) -> bool:
+    """Whether neighbours look more alike than strangers do. Each end of a stretch then leaks, so there is only one."""
+    if len(units) < 10:
+        return False
+    places = np.unique(np.linspace(0, len(units) - 2, 100, dtype=int))
+    own, neighbours, strangers = (
+        copies.thumbnails(images[[units[place][0] for place in (places + step) % len(units)]]).float()
+        for step in (0, 1, len(units) // 2)
+    )
+    return bool(((own * neighbours).sum((1, 2)) > (own * strangers).sum((1, 2))).float().mean() > 0.85)
+
+
+def with_copies(groups: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """Groups that share an image become one, unless that leaves hardly any."""
+    if not has_images(arrays) or "trait_equal" not in arrays:
+        return groups
+    joined = copies.components(len(groups), np.column_stack([groups, groups[arrays["trait_equal"]]]))[groups]
+    return joined if 2 * np.bincount(joined).max() <= len(groups) else groups

@@ -13,7 +13,7 @@ import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from common.accelerator import as_json, on_main, once_per_machine, read_json, say
+from common.accelerator import as_json, on_main, once_per_machine, printable, read_json, say, table
 from common.data import baseline, cache, checks, decisions, folders, hub, linear, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
@@ -22,6 +22,7 @@ from common.data.splits import Arrays, Data, Split, _agreed, cut_splits, noted_h
 from common.errors import UserError, warn
 
 CUTTING = ("val_fraction", "least_held_out", "limit_train", "fold", "accept")  # only a table's scaling follows these
+MOST_SHOWN = 100  # classes
 
 Stored = tuple[dict[str, Arrays], dict[str, Any]]  # the splits' arrays, and what the reader has noted of them
 
@@ -146,7 +147,7 @@ def _raise_doubts(options: ReadOptions, record: dict[str, Any]) -> None:
 
 def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
-    options = ReadOptions.of(args, getattr(args, "_table_spec", None))
+    options = ReadOptions.of(args, getattr(args, "_table_spec", None), earlier_spec=getattr(args, "_image_spec", None))
     run = getattr(args, "_continued", None)
     if run and run.source == args.data:
         options = ReadOptions.of(args, run.spec or options.model_spec, is_scoring=True, run_digest=run.digest)
@@ -155,6 +156,9 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
     folder = run.folder if run and record["digest"] == options.run_digest else None
     splits = decisions.stored_cut(folder, stored, args) if folder else cut_splits(stored, options)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *splits, task=task))
+    # Another processor may judge a near copy otherwise.
+    for split, rows in zip(every := [data.train, *data.evaluation], on_main(lambda: [each.rows for each in every])):
+        split.rows = rows
     data.seen_before = getattr(args, "_seen_before", data.seen_before)
     _leave_out_seen(data)
     data.line = on_main(lambda: linear.fit(data.train)) if task == "regression" else None
@@ -206,11 +210,17 @@ def _write_check(data: Data, args: Namespace) -> None:
     has_run = (card := folder / "model.json").exists()
     if has_run and json.loads(card.read_bytes()).get("spec") != data.spec:
         raise UserError(f"{folder} holds a run on other data. Choose another --output-dir.")
-    files = {folder / "data.png": draw(data, args)} | ({} if has_run else {folder / "data.json": as_json(data.summary)})
+    files = {folder / "data.png": draw(data, args)}
+    if not has_run:
+        files[folder / "data.json"] = as_json(data.summary)
+        files[folder / "held_out.json"] = as_json(data.held_out_names())
+    if counts := data.summary.get("counts_by_split"):
+        rows = [{"class": name} | {split: counts[split][name] for split in counts} for name in data.spec["classes"]]
+        print(printable(table(rows[:MOST_SHOWN])))
     outputs.refuse_foreign(files, args.overwrite)
     for path, content in files.items():
         outputs.write(path, content)
-    print(f"Wrote data.json and data.png to {folder}")
+    print(f"Wrote {', '.join(path.name for path in files)} to {folder}")
 
 
 def _check_normalisation(args: Namespace, channels: int) -> None:

@@ -43,6 +43,7 @@ class ReadOptions:
 
     reader_version: int | None = None  # only of a run from before format 4
     model_spec: dict[str, Any] | None = None  # a model's classes, ranges and columns replace the data's
+    earlier_spec: dict[str, Any] | None = None  # of a --pretrained run, whose classes stay if they cover the data's
     is_scoring: bool = False  # or going on with a run: nothing is to be held out
     run_digest: str | None = None  # of the data that the model was trained on
 

@@ -21,7 +21,6 @@ from common.data import hold_out
 from common.data.read_options import ReadOptions
 from common.errors import UserError, refuse_if_any, warn
 
-PUBLISHED_SIZES = (50_000, 10_000), (60_000, 10_000)  # CIFAR's and MNIST's, which are cut as others cut them
 GPU_MEMORY_SHARE = 0.25
 
 Arrays = dict[str, np.ndarray]
@@ -153,6 +152,12 @@ class Data:
             return [16, self.spec["features"]]
         return [1, self.spec["channels"], *self.spec["image_size"][::-1]]
 
+    @property
+    def tile_side(self) -> int | None:
+        """Of the training images with masks, if they were all one square size."""
+        sides = np.unique(self.train.arrays.get("full_shape", []))
+        return int(sides[0]) if len(sides) == 1 else None
+
     def trained_on(self) -> str:
         """For trained_on.json."""
         return base64.b64encode(np.union1d(self.train.hashes, self.seen_before).astype("<u8").tobytes()).decode()
@@ -206,11 +211,10 @@ def cut_splits(stored: dict[str, Arrays], options: ReadOptions) -> tuple[Split, 
     """Holds out a validation split where one is asked for or nothing else can be scored, and applies the limits."""
     splits = whole_splits(stored, options)
     train = splits.pop("train")
-    has_published_sizes = (len(train), len(splits.get("test", ()))) in PUBLISHED_SIZES
-    is_published = has_published_sizes and not hold_out.file_names(train.arrays)
+    is_published = "trait_published" in train.arrays  # CIFAR and MNIST are cut as others cut them
     given = np.concatenate([train.hashes[:0], *(split.hashes for split in splits.values())])
     if hold_out.is_needed(list(splits), options):
-        train.rows, held_out, how = hold_out.draw(train.arrays, options, is_published)
+        train.rows, held_out, how = hold_out.draw(train.arrays, options)
         splits["validation"] = Split("validation", train.arrays, held_out, f"held out of train, {how}")
     splits["train"] = train if is_published else _without_scored(train, given, options)
     return limited(splits, options)

@@ -42,6 +42,9 @@ def describe(data: Data, by_split: Counts, origins: dict[str, str], skipped: lis
         return summary | {"columns": list(treatments), "treatments": treatments, "target": spec["target"]}
     ignored, *counts = by_split["train"].tolist()
     summary |= {"classes": spec["classes"], "image_size": spec["image_size"], "resize": spec.get("resize")}
+    summary["counts_by_split"] = {
+        name: dict(zip(spec["classes"], each[1:].tolist())) for name, each in by_split.items()
+    }
     summary["pixel_range"] = spec.get("pixel_range", [0, 255])
     if data.task == "classification":
         return summary | {"class_counts": dict(zip(spec["classes"], counts))}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from common import options
 from common.accelerator import on_main, read_card, read_weights, weights_fingerprint
 from common.data import trained_on
-from common.errors import UserError
+from common.errors import UserError, a_few, warn
 
 # What a run's model, and what it is fed, depend on. Each is the run's unless it is given.
 INHERITED = "model mean std small_stem fine magnify hidden target drop categorical missing".split()
@@ -27,6 +27,8 @@ class Run(dict[str, Tensor]):
         """With its head if the classes are the same. Otherwise `build` shows which weights depend on them."""
         weights = dict(self)
         if spec.get("classes") != self.classes:
+            lost = [name for name in self.classes or [] if name not in spec["classes"]]
+            warn(f"the data has new classes, so the head starts afresh. These classes go: {a_few(lost) or 'none'}.")
             with torch.random.fork_rng([]):
                 wider = build(spec | {"classes": [*spec["classes"], ""]}).state_dict()
             weights |= {name: each for name, each in model.state_dict().items() if each.shape != wider[name].shape}
@@ -62,6 +64,7 @@ def start_from(args: Namespace) -> Run:
     options.adapt(args, inherited)
     args.starts_from_run = True
     args._table_spec = card["spec"] if card["task"] == "regression" else None
+    args._image_spec = None if card["task"] == "regression" else card["spec"]
     run = Run(on_main(lambda: {name: each.clone() for name, each in read_weights(folder, best=False)[0].items()}))
     run.classes = card["spec"].get("classes")
     args.pretrained_checksum = weights_fingerprint(run)  # other weights under the same name make another run

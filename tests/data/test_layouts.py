@@ -145,7 +145,7 @@ def test_check_data_says_and_draws_what_a_run_would_use(tmp_path, name):
         flags += ["--model compact"] * (name == "cifar100")
     with pytest.raises(SystemExit, match="^0$"):
         train(name, folder := tmp_path / "run", *flags, "--check-data")
-    assert {path.name for path in folder.iterdir()} == {"data.json", "data.png"} and np.ptp(
+    assert {path.name for path in folder.iterdir()} == {"data.json", "data.png", "held_out.json"} and np.ptp(
         Image.open(folder / "data.png")
     )
     checked = json.loads((folder / "data.json").read_text())

@@ -24,6 +24,7 @@ class Listing(NamedTuple):
     total: int
     classes: list[str]
     groups: dict[str, int] | None = None  # by name, where --group-by is a column
+    is_published: bool = False  # CIFAR or MNIST
 
 
 def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Listing:
@@ -32,7 +33,7 @@ def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[
             for row, (image, label) in enumerate(zip(images, labels)):
                 yield split, f"{split} row {row}", image, int(label)
 
-    return Listing(samples, sum(len(labels) for _, labels in splits.values()), classes)
+    return Listing(samples, sum(len(labels) for _, labels in splits.values()), classes, is_published=True)
 
 
 def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -> Listing:
@@ -77,7 +78,8 @@ def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -
         for row, value in enumerate(rows[options.group_by] if options.group_by in rows.features else [None] * len(rows))
         if options.group_by in first.features
     }
-    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups))
+    is_cifar = set(first.features) == {"img", "fine_label", "coarse_label"}  # a copy of the Hub's files
+    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups), is_cifar)
 
 
 def numbered(groups: dict[str, Any]) -> dict[str, int]:
@@ -149,12 +151,14 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
         for tail in ("/".join(parts[start:]) for start in range(len(parts))):
             by_tail[tail].append(file)
             by_tail[os.path.splitext(tail)[0]].append(file)
+    for number in [tail for tail in by_tail if tail.isdecimal()]:  # a spreadsheet makes 1 of 001
+        by_tail.setdefault(str(int(number)), by_tail[number])
 
     labelled: dict[str, tuple[str, str]] = {}
     groups = {}
     problems = []
     for table in tables:
-        table_split = folders.split_in(table.stem)
+        table_split = folders.split_in(table.stem) or split_of_folder.get(table.parent.name)
         for line, name, label, row_split, group in label_rows(table, by_tail, options):
             found = files_named(name, by_tail)
             if len(found) > 1:  # train/1.jpg and test/1.jpg
@@ -180,6 +184,17 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
         (split, file, root / file, ids[label]) for file, (split, label) in sorted(labelled.items())
     ]
     return Listing(lambda: iter(samples), len(samples), classes, numbered(groups) if any(groups.values()) else None)
+
+
+def one_hot_labels(columns: dict[str, Any]) -> Any:
+    """For each row the names of its columns that hold a 1, each on a line. None unless all cells are 0 or 1."""
+    if not all(cells.str.fullmatch(r"\s*[01](\.0)?\s*").all() for cells in columns.values()):
+        return None
+    first, *rest = (
+        cells.str.contains("1").map({True: f"{name}\n" * (name != "Unlabeled"), False: ""})
+        for name, cells in columns.items()
+    )
+    return first.str.cat(rest).str.strip()
 
 
 def files_named(name: str, by_tail: dict[str, list[str]]) -> list[str]:
@@ -216,9 +231,14 @@ def label_rows(
     if not others:
         raise UserError(f"{table} names the images, but has no column of labels.")
     usual = others if len(others) == 1 else [name for name in LABEL_COLUMNS if name in others]
-    if not (label_column or usual):
-        raise UserError(f"cannot tell which column of {table} holds the labels: set --label-column to {a_few(others)}.")
-    labels = columns[cells.key(label_column or usual[0])]
+    if label_column or usual:
+        labels = columns[cells.key(label_column or usual[0])]
+    else:
+        labels = one_hot_labels({spelt: columns[key] for spelt in whole.header if (key := cells.key(spelt)) in others})
+        if labels is None:
+            raise UserError(f"cannot tell the labels in {table}: set --label-column to one of {a_few(others)}.")
+        if (several := labels.str.contains("\n")).any():
+            raise UserError(f"{table}, line {whole.lines[several.argmax()]}: it marks several classes. {ONE_CLASS}")
     gaps = numbers.is_missing(labels)
     known = (options.model_spec or {}).get("classes", [])
     if not labels[~gaps].str.fullmatch(cells.NUMBER.pattern).all():  # NA may be a class, if a model has it too

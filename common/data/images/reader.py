@@ -11,12 +11,14 @@ from PIL import Image, ImageOps
 
 from common.data import folders, hub, parallel
 from common.data.cache import Writer
-from common.data.images import listings, pictures, torchvision_folders
+from common.data.images import copies, listings, pictures, torchvision_folders
 from common.data.read_options import ReadOptions
 from common.errors import UserError, a_few, refuse_if_any
 
 MOST_CLASSES = 100_000
 MISSPELT = {"cra": "crab"}  # in the Hub's CIFAR-100
+PUBLISHED = ("uoft-cs/cifar10", "uoft-cs/cifar100", "ylecun/mnist", "zalando-datasets/fashion_mnist")
+ROBOFLOWS_TABLE = "_classes.csv"
 MUCH_CUT = 0.2  # of a picture; a square from a 4:3 photo loses 0.25
 SIDES = range(96, 225, 32)  # where the size follows the photos
 
@@ -24,8 +26,11 @@ SIDES = range(96, 225, 32)  # where the size follows the photos
 def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: int) -> None:
     with contextlib.ExitStack() as stack:
         listing = list_images(stack, writer, source, options, channels)
+        classes = respelt(listing.classes, options)
+        if options.earlier_spec and set(classes) <= set(options.earlier_spec["classes"]):
+            classes = options.earlier_spec["classes"]
         spec = options.model_spec or {
-            "classes": respelt(listing.classes, options),
+            "classes": classes,
             "image_size": None,
             "channels": channels,
         }
@@ -43,7 +48,17 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: i
             writer.restart()
             spec["pixel_range"] = measure_range(listing.samples, listing.total)
             store(writer, listing, spec, options)
+    if "train" in writer.layout and (listing.is_published or options.data.partition(":")[0] in PUBLISHED):
+        writer.add_trait("trait_published", np.ones(1, bool))
+    else:
+        note_copies(writer)
     writer.close(spec, [])
+
+
+def note_copies(writer: Writer) -> None:
+    if "train" in writer.layout:
+        found = copies.kinds(writer.training_array("inputs"), writer.training_array("trait_hash"))
+        writer.add_trait("trait_equal", found)
 
 
 def respelt(classes: list[str], options: ReadOptions) -> list[str]:
@@ -84,14 +99,15 @@ def list_images(
 
 
 def label_files(options: ReadOptions) -> list[Path]:
-    """Each is looked for under --data, then from the working folder."""
+    """Each is looked for under --data, then from the working folder. Roboflow's need not be named."""
     found = []
     for name in options.labels or []:
         places = [path for path in (Path(options.data, name).expanduser(), Path(name).expanduser()) if path.is_file()]
         if not places:
             raise UserError(f"--labels {name}: no such file, here or in {options.data}.")
         found.append(places[0])
-    return found
+    root = Path(options.data).expanduser()
+    return found or [file for depth in range(3) for file in sorted(root.glob("*/" * depth + ROBOFLOWS_TABLE))]
 
 
 def measure_range(samples: Any, total: int) -> list[float] | None:
@@ -114,7 +130,9 @@ def store(writer: Writer, listing: listings.Listing, spec: dict[str, Any], optio
     ids: dict[str, int | None] = {name: index for index, name in enumerate(spec["classes"])}
     for wrong, right in MISSPELT.items():  # the model and the data may each have either
         ids = dict.fromkeys([wrong, right], ids.get(wrong, ids.get(right))) | ids
-    by_name = [ids.get(name) for name in listing.classes] if scoring else range(len(listing.classes))
+    by_name = [ids.get(name) for name in listing.classes]
+    if not (scoring or options.earlier_spec):  # two classes may have one name
+        by_name = list(range(len(by_name)))
     pixels = {key: value for key, value in spec.items() if key != "classes"}
     read = functools.partial(read_sample, pixels, not options.first_reader, len(listing.classes))
     chunk = parallel.chunk_for(spec["image_size"])

@@ -51,6 +51,10 @@ LAYOUTS = [
     Layout("Carvana", "train/{id}", "train_masks/{id}_mask"),
     Layout("folders", "images/{id}", "masks/{id}"),
     Layout("Carvana", "images/{id}", "masks/{id}_mask"),
+    Layout("folders", "{split}/images/{id}_image", "{split}/masks/{id}_mask"),
+    Layout("folders", "images/{id}_image", "masks/{id}_mask"),
+    Layout("folders", "{split}/{id}_image", "{split}/{id}_mask"),
+    Layout("folders", "{id}_image", "{id}_mask"),
 ]
 # fmt: on
 

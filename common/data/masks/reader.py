@@ -14,7 +14,7 @@ from common.data import hub, parallel
 from common.data.cache import Writer
 from common.data.images import pictures
 from common.data.images.pictures import File, opened, upright_size
-from common.data.images.reader import measure_range
+from common.data.images.reader import measure_range, note_copies
 from common.data.masks import classes, layouts
 from common.data.masks import ids as masks
 from common.data.read_options import ReadOptions
@@ -42,9 +42,10 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             layout, top, pairs = layouts.find_pairs(root, options, writer, problems)
             listing = lambda: ((split, image, root / image, m, root / m) for split, image, m in pairs), len(pairs)
         read_ids, labelling, deep = survey(listing, top, layout, options, writer)
+        known = options.earlier_spec if labelling.indices and options.earlier_spec else vars(labelling)
         spec = options.model_spec or {
-            "classes": labelling.classes,
-            "mask_ids": labelling.mask_ids,
+            "classes": known["classes"],
+            "mask_ids": known["mask_ids"],
             "image_size": options.image_size or default_size(listing[0](), options.longest_side),
             "channels": 3,
             **({"pixel_range": measure_range(*listing)} if deep and strict else {}),
@@ -63,6 +64,7 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     refuse_if_any(problems, f"these files in {source} cannot be used:")
     if len(spec["classes"]) < 2:
         raise UserError(f"the masks in {source} hold fewer than two classes, leaving out the ids {labelling.ignored}.")
+    note_copies(writer)
     writer.close(spec, [])
 
 
@@ -85,7 +87,18 @@ def survey(
         pixels.update(counts)
     keep_255 = bool(options.keep_255)
     labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, options.ignore_index, keep_255)
-    if spec := options.model_spec:
+    spec = options.model_spec
+    rare = [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]
+    strays = [value for value in rare if not (names or by_id or spec and value in spec["mask_ids"])]
+    if strays and not (doubt or options.first_reader) and (not spec or "stray-ids" in options.accept):
+        pixels = Counter({value: count for value, count in pixels.items() if value not in strays})
+        id_sets = {ids.difference(strays) for ids in id_sets}
+        labelling, doubt = classes.choose(pixels, id_sets, names, by_id, layout, options.ignore_index, keep_255)
+        labelling.ignored = [*labelling.ignored, *strays]
+    earlier = options.earlier_spec
+    if not spec and earlier and set(labelling.classes) < set(earlier["classes"]):
+        labelling.indices = [earlier["classes"].index(name) for name in labelling.classes]
+    if spec:
         named = not all(name.isdecimal() for name in labelling.classes) and bool(
             names or by_id or layout and layout.classes
         )
@@ -98,9 +111,9 @@ def survey(
         raise UserError(f"in {options.data}, {doubt}")
     if len(labelling.classes) > masks.MOST_CLASSES:
         raise UserError(f"{options.data} has {len(labelling.classes):,} classes; the limit is {masks.MOST_CLASSES:,}.")
-    if rare := [value for value in labelling.mask_ids if 0 < pixels[value] < FEWEST_PIXELS]:
-        text = f"the ids {a_few(rare)} have only a few pixels each, yet would count as classes in the mIoU."
-        writer.doubts += [("stray-ids", f"{text} Repair the masks, or pass --ignore-index {rare[0]}.")] * (not spec)
+    if rare and not spec:
+        fate = "would be ignored" if strays else "would count as classes in the mIoU"
+        writer.doubts.append(("stray-ids", f"the ids {a_few(rare)} have only a few pixels each, and {fate}."))
     counted = {len(ids) for ids in id_sets if sorted(ids) == list(range(len(ids)))}
     if len(counted) == len(id_sets) > 2 and max(counted) > 4 and not (names or by_id or spec):
         text = "each mask counts from 1 up to a number of its own, as if it numbered instances and not classes."
@@ -140,13 +153,13 @@ def read_sample(
         ids, turned = read_ids(mask_file)
         if ids.shape == (width, height) != (height, width) and not turned and photo_orientation > 4:
             ids = masks.turn_like_photo(ids, photo_orientation)  # it was drawn on the photo as stored
-        if ids.shape != (height, width):
+        if abs(ids.shape[0] * width - ids.shape[1] * height) >= max(width, height):  # more than a pixel's rounding
             raise ValueError(f"it is {ids.shape[1]}×{ids.shape[0]}, but {image_name} is {width}×{height}")
         labels = labelling.labels(ids)
     except ValueError as error:
         raise ValueError(f"{culprit}: {error}") from None
     # Each pixel takes the label under its centre: blending would invent classes.
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip((height, width), size[::-1]))
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(labels.shape, size[::-1]))
     small = labels[np.ix_(rows, columns)]
     return {
         "inputs": pixels[None],
