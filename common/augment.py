@@ -12,12 +12,14 @@ from torch import Tensor
 
 from common.sampling import uniform_draws
 
+_DRAWS = 11  # for each sample
+
 
 def preprocess(images: Tensor, args: Namespace, keys: Tensor | None = None) -> Tensor:
     """Turns uint8 (N, H, W, C) into channels-last floats (N, C, H, W). With `keys`, augments them."""
     images = images.permute(0, 3, 1, 2) / 255
     if keys is not None and (_moves(args) or args.jitter or args.erase):
-        images = _augment(images, uniform_draws(keys, args.seed, 9), args)
+        images = _augment(images, uniform_draws(keys, args.seed, _DRAWS), args)
     if args.mean or args.std:
         mean, std = (_per_channel(images.device, *values) for values in (args.mean or [0], args.std or [1]))
         images = (images - mean) / std
@@ -27,7 +29,7 @@ def preprocess(images: Tensor, args: Namespace, keys: Tensor | None = None) -> T
 def move_masks(masks: Tensor, args: Namespace, keys: Tensor) -> Tensor:
     """Moves masks (N, H, W) as `preprocess` moves their images. Ids are picked, never blended."""
     if _moves(args):
-        masks = _resample(masks[:, None].float(), uniform_draws(keys, args.seed, 4), args, "nearest")[:, 0]
+        masks = _resample(masks[:, None].float(), uniform_draws(keys, args.seed, _DRAWS), args, "nearest")[:, 0]
     return masks.long()
 
 
@@ -68,7 +70,7 @@ def _augment(images: Tensor, draws: Tensor, args: Namespace) -> Tensor:
 
 
 def _moves(args: Namespace) -> bool:
-    return bool(args.flip or args.shift or args.zoom or args.crop < 1)
+    return bool(args.flip or args.rotate or args.shift or args.zoom or args.crop < 1)
 
 
 def _pixel_centres(size: int, device: torch.device) -> Tensor:
@@ -89,7 +91,11 @@ def _resample(planes: Tensor, draws: Tensor, args: Namespace, mode: str) -> Tens
 
     ys = positions(planes.shape[2], down)
     xs = positions(planes.shape[3], right)
-    if args.flip:
+    if args.flip or args.rotate:
         xs = torch.where(flip < 0, xs.flip(1), xs)
+    if args.rotate:
+        ys = torch.where(draws[:, 9, None] < 0.5, ys.flip(1), ys)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
+    if args.rotate and xs.shape == ys.shape:  # a quarter turn would change any other shape
+        grid = torch.where(draws[:, 10, None, None, None] < 0.5, grid.transpose(1, 2), grid)
     return F.grid_sample(planes, grid, mode, padding_mode="reflection", align_corners=False)

@@ -180,6 +180,7 @@ class Parser(argparse.ArgumentParser):
         self.flag("--label-smoothing", 0.0, "of the training loss", type=FRACTION, topic="optimisation")
         add = partial(self.flag, topic="augmentation")
         add("--flip", False, "mirror half of the images", action=argparse.BooleanOptionalAction)
+        add("--rotate", False, "quarter turns and mirrors, for images with no upright", action="store_true")
         add("--shift", 0.0, "move by up to this share of a side", type=FRACTION)
         add("--zoom", 0.0, "enlarge or shrink by a factor of up to 1 + X", type=AMOUNT)
         add("--crop", 1.0, "train on random windows, with this share of each side", type=number(float, 0.05, 1))

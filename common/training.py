@@ -155,8 +155,8 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
             facts["linear_baseline"] = linear
         if "the latest rows" in data.summary.get("origins", {}).get("validation", ""):
             facts["closing_note"] = _LATEST_ROWS_NOTE
-        facts["title"] = f"{args.script} ({args.recipe} recipe) on {data.source[-70:]}"
-        card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape}
+        facts["title"] = f"{data.source[-70:]} ({args.recipe} recipe)"
+        card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape, "tile_side": data.tile_side}
         card["baseline_answer"] = data.baseline.get("answer")
         files = {"held_out.json": data.held_out_names(), "data.json": data.summary, "model.json": card}
         files["trained_on.json"] = data.trained_on()

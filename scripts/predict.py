@@ -23,6 +23,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("input", type=Path, help="an image, a folder of images, or a CSV, TSV or Parquet file")
     parser.add_argument("--output", type=Path, required=True, help="a CSV file, or for segmentation a folder")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
+    parser.add_argument("--probabilities", action="store_true", help="add a column p_CLASS for each class")
     parser.add_argument("--overlays", type=Path, metavar="DIR", help="also draw each mask in colour over its image")
     parser.add_argument("--longest-side", type=options.COUNT, metavar="N", help="segment at up to this size, in tiles")
     parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
@@ -39,6 +40,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
+import contextlib
 import io
 import os
 
@@ -83,10 +85,13 @@ def shrunk(size: Sequence[int], longest: Any) -> list[int]:
     return [max(1, round(side * min(1, longest / max(size)))) for side in size]
 
 
-def label_rows(model: TrainedModel, files: list[Path], problems: list[str]) -> Iterator[list[Any]]:
-    yield ["path", "prediction", "confidence"]
+def label_rows(model: TrainedModel, files: list[Path], problems: list[str], probabilities: bool) -> Iterator[list[Any]]:
+    names = model.spec["classes"]
+    yield ["path", "prediction", "confidence", *(f"p_{name}" for name in names if probabilities)]
     for file, _, logits in on_images(model, files, problems):
-        yield [file, model.spec["classes"][int(logits.argmax())], f"{logits.softmax(0).max():.6f}"]
+        chances = logits.softmax(0)
+        numbers = [chances.max(), *(chances.tolist() if probabilities else [])]
+        yield [file, names[int(logits.argmax())], *(f"{each:.6f}" for each in numbers)]
 
 
 def table_rows(model: TrainedModel, args: Namespace) -> Iterator[list[Any]]:
@@ -108,8 +113,12 @@ def write_masks(
     longest_side: int | None = None,
 ) -> None:
     ids = np.array(model.spec["mask_ids"], np.uint8 if max(model.spec["mask_ids"]) < 256 else np.uint16)
+    palette = tools.mask_palette(ids.tolist()) if ids.max() < 128 else None  # or the mask would look black
     for file, labels in class_maps(model, list(outputs), longest_side, problems):
-        write_png(outputs[file], Image.fromarray(ids[labels]))
+        mask = Image.fromarray(ids[labels])
+        if palette:
+            mask.putpalette(palette)
+        write_png(outputs[file], mask)
         if overlays:
             write_png(overlays[file], draw_overlay(model, file, labels))
 
@@ -126,6 +135,16 @@ def write_png(path: Path, picture: Image.Image) -> None:
     signature.add_text("Software", "ddp-recipes")
     picture.save(png := io.BytesIO(), "PNG", pnginfo=signature)
     tools.write_output(path, png.getvalue())
+
+
+def refuse_scenes(files: list[Path], tile_side: int | None) -> None:
+    for file in files if tile_side else []:
+        with contextlib.suppress(ValueError):  # it is named among the problems
+            if (side := max(own_size(file))) > 2 * (tile_side or side):
+                raise UserError(
+                    f"{file} is {side} pixels long, and the run has trained only on squares of {tile_side}. If it is "
+                    f"a scene of such tiles, pass --longest-side {side}. To shrink it, pass --longest-side {tile_side}."
+                )
 
 
 def mask_paths(files: list[Path], root: Path, output: Path) -> dict[Path, Path]:
@@ -148,12 +167,16 @@ def main(args: Namespace) -> None:
     files = image_files(args.input)
     if not (args.input.is_file() if is_table else files):
         raise UserError(f"found no {'table file' if is_table else 'images'} at {args.input}.")
+    if args.probabilities and model.task != "classification":
+        raise UserError("--probabilities is for classification runs.")
     problems: list[str] = []
     if model.task == "segmentation":
         outputs = mask_paths(files, args.input, args.output)
         overlays = mask_paths(files, args.input, args.overlays) if args.overlays else {}
         if args.output.resolve() == args.input.resolve() or not set(outputs.values()).isdisjoint(overlays.values()):
             raise UserError("the output would overwrite the input, or the overlays the masks. Choose another --output.")
+        if not args.longest_side:
+            refuse_scenes(files, model.card.get("tile_side"))
         tools.refuse_foreign([*outputs.values(), *overlays.values()], args.overwrite, inputs=files)
         write_masks(model, outputs, problems, overlays, args.longest_side)
     elif args.overlays or args.longest_side:
@@ -161,7 +184,8 @@ def main(args: Namespace) -> None:
     else:
         run_files = [path for path in args.run_dir.iterdir() if path.suffix != ".csv"]
         tools.refuse_foreign([args.output], args.overwrite, inputs=[*files, args.input, *run_files])
-        tools.write_csv(args.output, table_rows(model, args) if is_table else label_rows(model, files, problems))
+        rows = table_rows(model, args) if is_table else label_rows(model, files, problems, args.probabilities)
+        tools.write_csv(args.output, rows)
     refuse_if_any(problems, f"{args.output} has every prediction but for these images:")
     print(f"Wrote {args.output}")
 

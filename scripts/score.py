@@ -23,6 +23,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("--output", type=Path, required=True, help="a folder for scores.json, samples.csv, report.png")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
     parser.add_argument("--split", choices=["test", "validation", "train"], help="by default the first that is there")
+    parser.add_argument("--probabilities", action="store_true", help="add a column p_CLASS for each class")
     parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
     parser.add_argument("--overwrite", action="store_true", help="replace files that are no earlier scores")
     reading = parser.add_argument_group("as in training, and by default the run's", argument_default=argparse.SUPPRESS)
@@ -42,6 +43,7 @@ if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -55,16 +57,20 @@ from common.metrics import IGNORE, ClassificationMetrics, Metrics, RegressionMet
 Row = tuple[Any, dict[str, Any]]  # what it is sorted by, and its cells
 
 
-def labels(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> Iterator[Row]:
+def labels(
+    model: Any, metrics: Any, split: Split, batch: Any, gather: Any, probabilities: bool = False
+) -> Iterator[Row]:
     images, truths, _ = batch
     logits = model.network(preprocess(images, model.args))
     per_sample = metrics.measure(logits, truths, images)
-    *per_sample, confidences = gather((*per_sample, logits.double().softmax(1).amax(1)))
+    *per_sample, all_chances = gather((*per_sample, logits.double().softmax(1)))
     metrics.add_measured(*per_sample)
     names = model.spec["classes"]
-    for loss, truth, guess, _, confidence in zip(*(each.tolist() for each in (*per_sample, confidences))):
-        cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{confidence:.6f}"}
-        yield (truth == guess, -loss), cells | {"loss": f"{abs(loss):.6f}"}
+    for loss, truth, guess, _, chances in zip(*(each.tolist() for each in (*per_sample, all_chances))):
+        cells = {"truth": names[truth], "prediction": names[guess], "confidence": f"{max(chances):.6f}"}
+        cells["loss"] = f"{abs(loss):.6f}"
+        cells |= {f"p_{name}": f"{chance:.6f}" for name, chance in zip(names, chances) if probabilities}
+        yield (truth == guess, -loss), cells
 
 
 def masks(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> Iterator[Row]:
@@ -92,7 +98,7 @@ def numbers(model: Any, metrics: Any, split: Split, batch: Any, gather: Any) -> 
         yield -abs(guess - truth), {"truth": f"{truth:.7g}", "prediction": f"{guess:.7g}"}
 
 
-TASKS = {
+TASKS: dict[str, tuple[type[Metrics], Any]] = {
     "classification": (ClassificationMetrics, labels),
     "segmentation": (SegmentationMetrics, masks),
     "regression": (RegressionMetrics, numbers),
@@ -101,15 +107,9 @@ TASKS = {
 
 def load(model: Any, given: dict[str, Any]) -> Data:
     """The run's tables of labels, and its decimal mark, are taken only for its own files."""
-    args = Namespace(**vars(model.args) | given)
-    if Path(args.data).resolve() != Path(model.args.data).resolve():
-        labels = [
-            name
-            for name in getattr(model.args, "labels", None) or []
-            if Path(args.data, name).exists() and not Path(name).is_absolute()
-        ]
-        vars(args).update({"labels": labels, "decimal": None} | given)
-    return load_for_model(args, model.card)
+    is_own = Path(given.get("data", model.args.data)).resolve() == Path(model.args.data).resolve()
+    forgotten = {} if is_own else {"labels": None, "decimal": None}
+    return load_for_model(Namespace(**vars(model.args) | forgotten | given), model.card)
 
 
 def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path, accept: Sequence[str]) -> Split:
@@ -167,6 +167,10 @@ def main(args: Namespace) -> None:
     split = choose_split(data, model, args.split, args.run_dir, getattr(args, "accept", ()))
 
     kind, score = TASKS[model.task]
+    if args.probabilities:
+        if score is not labels:
+            raise UserError("--probabilities is for classification runs.")
+        score = partial(labels, probabilities=True)
     metrics = kind(model.spec)
     global_batch = model.card["global_batch_size"]
     loader = accelerator.prepare(training.evaluation_loader(accelerator, split, model.args.batch_size, global_batch))

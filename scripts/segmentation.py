@@ -44,7 +44,9 @@ RESNETS = ["resnet18", "resnet34", "resnet50"]
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES, scores=["miou", "foreground_iou", "pixel_accuracy", "loss"])
+    parser = options.Parser(
+        __file__, __doc__, RECIPES, scores=["miou", "foreground_iou", "dice", "pixel_accuracy", "loss"]
+    )
     parser.clipping_flag()
     parser.min_steps_flag()
     parser.image_flags()

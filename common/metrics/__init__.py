@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 IGNORE = -1  # the label of pixels that count for nothing
 _FEW_SAMPLES = 1000  # below this, a score comes with its 95% interval
 _Z = 1.96
+_MOST_IN_MATRIX = 100  # classes
 
 
 class Metrics:
@@ -168,19 +169,29 @@ class ClassificationMetrics(Metrics):
             right[label] += count * (label == guess)
         return true, predicted, right
 
+    def _confusion(self) -> list[list[int]] | None:
+        """A row for each true class, and a column for each predicted one."""
+        labels = range(len(self.spec.get("classes", [])))
+        if not 0 < len(labels) <= _MOST_IN_MATRIX:
+            return None
+        return [[self.sums["pairs"][label, guess] for guess in labels] for label in labels]
+
     def scores(self) -> dict[str, Any]:
         samples = self.sums["samples"]
         true, predicted, right = self._class_counts()
         # A class that is neither present nor predicted stays out of the mean.
-        f1 = [2 * right[label] / (true[label] + predicted[label]) for label in sorted(true | predicted)]
+        f1 = {label: 2 * right[label] / (true[label] + predicted[label]) for label in sorted(true | predicted)}
         names = list(enumerate(self.spec.get("classes", [])))
         return {
             "samples": samples,
             "loss": self.sums["loss"] / samples,
             "accuracy": right.total() / samples,
             "top5_accuracy": None if 0 < len(names) <= 5 else self.sums["top5"] / samples,
-            "macro_f1": sum(f1) / len(f1),
+            "macro_f1": sum(f1.values()) / len(f1),
             "class_recall": {name: right[label] / true[label] if true[label] else None for label, name in names},
+            "class_precision": {name: right[n] / predicted[n] if predicted[n] else None for n, name in names},
+            "class_f1": {name: f1.get(label) for label, name in names},
+            "confusion": self._confusion(),
             "never_predicted": [name for label, name in names if true[label] and not predicted[label]],
         }
 
@@ -226,13 +237,16 @@ class SegmentationMetrics(Metrics):
         # A class that is neither present nor predicted has no IoU, and stays out of the mean.
         iou = [float(shared / either) if either else None for shared, either in zip(both, union)]
         defined = [value for value in iou if value is not None]
+        dice = [value and 2 * value / (1 + value) for value in iou]
         return {
             "samples": self.sums["samples"],
             "loss": self.sums["loss"] / max(1, self.sums["loss_pixels"]),
             "miou": sum(defined) / max(1, len(defined)),
-            **({"foreground_iou": iou[1]} if len(iou) == 2 else {}),
+            **({"foreground_iou": iou[int(true[1] <= true[0])]} if len(iou) == 2 else {}),
             "pixel_accuracy": float(both.sum() / max(1, true.sum())),
+            "dice": sum(filter(None, dice)) / max(1, len(defined)),
             "class_iou": dict(zip(self.spec["classes"], iou)),
+            "class_dice": dict(zip(self.spec["classes"], dice)),
             "never_predicted": np.array(self.spec["classes"], object)[
                 (true > 0) & (self.sums["predicted"] == 0)
             ].tolist(),

@@ -12,11 +12,35 @@ from matplotlib.ticker import MaxNLocator
 
 COLOURS = {"validation": "#1f6fb2", "right": "#1b7837", "wrong": "#b2182b"}
 MOST_BARS = 24
+MOST_IN_MATRIX = 12  # classes
 
 
 def classification(figure: SubFigure, metrics: Any, split: str) -> None:
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[7, 5]).flat
     names = [short(name) for name in metrics.spec["classes"]]
+    if len(names) <= MOST_IN_MATRIX:
+        matrix(left.subplots(), np.array(metrics._confusion()), names, split)
+    else:
+        worst_classes(left, metrics, names, split)
+    right.suptitle("sample predictions (truth in brackets where wrong)", fontsize=13)
+    for axes, (image, true, guess) in zip(blank_grid(right, 3, 4).flat, metrics.examples):
+        axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+        caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
+        axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
+
+
+def matrix(axes: Axes, counts: np.ndarray, names: list[str], split: str) -> None:
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (true, guess), count in np.ndenumerate(counts):
+        colour = "white" if shares[true, guess] > 0.6 else "black"
+        axes.text(guess, true, f"{count:,}" if count else "", ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(title=f"{split} images, shaded by their share of the true class", xlabel="prediction", ylabel="truth")
+
+
+def worst_classes(left: SubFigure, metrics: Any, names: list[str], split: str) -> None:
     samples, _, hits = metrics._class_counts()
     worst = sorted((hits[label] / count, label) for label, count in samples.items())[:12]
     recalls, axes = left.subplots(1, 2)
@@ -33,11 +57,6 @@ def classification(figure: SubFigure, metrics: Any, split: str) -> None:
     if not mistakes:
         axes.text(0.5, 0.5, "no mistakes", ha="center", transform=axes.transAxes)
         axes.set_axis_off()
-    right.suptitle("sample predictions (truth in brackets where wrong)", fontsize=13)
-    for axes, (image, true, guess) in zip(blank_grid(right, 3, 4).flat, metrics.examples):
-        axes.imshow(image, cmap="gray", vmin=0, vmax=255)
-        caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
-        axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
 
 
 def segmentation(figure: SubFigure, metrics: Any, split: str) -> None:

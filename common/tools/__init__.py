@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from common import accelerator
 from common.accelerator import (
     as_json,
@@ -23,14 +25,23 @@ from common.tools.tiles import class_map_in_tiles
 from common.tools.trained import TrainedModel
 
 __all__ = ["TrainedModel", "read_card", "read_weights", "class_map_in_tiles"]
-__all__ += ["as_saved", "full_float32", "draw_scores", "draw_overlay", "score_lines", "table"]
+__all__ += ["as_saved", "full_float32", "draw_scores", "draw_overlay", "mask_palette", "score_lines", "table"]
 __all__ += ["refuse_foreign", "write_output", "write_csv", "as_json", "on_main"]
 __all__ += ["local_processes", "available_cores", "bfloat16_hint"]
 
 
 def draw_scores(results: dict[str, Any], metrics: Metrics, split: str) -> bytes:
-    title = "{script} ({recipe} recipe)".format(**results["options"]) + f" on {results['data'][-70:]}"
+    title = f"{results['data'][-70:]} ({results['options']['recipe']} recipe)"
     return accelerator.draw_report(results | {"title": title}, [], split, metrics.headline, metrics.drawing(split))
+
+
+def mask_palette(mask_ids: list[int]) -> bytes:
+    """For a PNG whose values are these ids, in the colours of the report."""
+    from common.metrics.panels import palette  # matplotlib is slow to import
+
+    colours = np.zeros((256, 3), np.uint8)
+    colours[mask_ids] = 255 * palette(len(mask_ids))
+    return colours.tobytes()
 
 
 def draw_overlay(image: Any, labels: Any, names: list[str]) -> bytes:

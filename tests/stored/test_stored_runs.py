@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
 from make_runs import EARLY_RUNS, LABELLED, LATER_RUNS, RUNS
+from PIL import Image
 from safetensors.torch import load_file
 
 import common.data.tables.reader  # noqa: F401
@@ -52,7 +54,10 @@ def distance(first, second):
 
 
 def contents(path):
-    return path.read_bytes() if path.is_file() else {file.name: file.read_bytes() for file in path.iterdir()}
+    """Masks count by their values, since today's have a palette."""
+    if path.is_file():
+        return path.read_bytes()
+    return {file.name: np.asarray(Image.open(file)).tolist() for file in path.glob("*.png")}
 
 
 SHIPPED = cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[1:4:2], LABELLED) + cases(RELEASES[4:], LATER_RUNS)
