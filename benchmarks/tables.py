@@ -22,12 +22,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from common.scripts import regression
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 from common.data import Data, load_table
 from common.errors import UserError
-from common.scripts import regression
 from common.tools import table
 
 SHAPES = [(1_000_000, 20), (200, 5_000)]

@@ -9,9 +9,8 @@ from unittest import mock
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
-from loop import FAULTS  # noqa: E402
-
 from common.scripts import verify  # noqa: E402
+from loop import FAULTS  # noqa: E402
 
 
 def passes(seed, fault):
