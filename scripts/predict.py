@@ -137,10 +137,11 @@ def write_png(path: Path, picture: Image.Image) -> None:
     tools.write_output(path, png.getvalue())
 
 
-def refuse_scenes(files: list[Path], tile_side: int | None) -> None:
-    for file in files if tile_side else []:
+def refuse_scenes(files: list[Path], tile_side: int) -> None:
+    for file in files:
         with contextlib.suppress(ValueError):  # it is named among the problems
-            if (side := max(own_size(file))) > 2 * (tile_side or side):
+            side = max(own_size(file))
+            if side > 2 * tile_side:
                 raise UserError(
                     f"{file} is {side} pixels long, and the run has trained only on squares of {tile_side}. If it is "
                     f"a scene of such tiles, pass --longest-side {side}. To shrink it, pass --longest-side {tile_side}."
@@ -175,8 +176,9 @@ def main(args: Namespace) -> None:
         overlays = mask_paths(files, args.input, args.overlays) if args.overlays else {}
         if args.output.resolve() == args.input.resolve() or not set(outputs.values()).isdisjoint(overlays.values()):
             raise UserError("the output would overwrite the input, or the overlays the masks. Choose another --output.")
-        if not args.longest_side:
-            refuse_scenes(files, model.card.get("tile_side"))
+        tile_side = model.card.get("tile_side")
+        if tile_side and not args.longest_side:
+            refuse_scenes(files, tile_side)
         tools.refuse_foreign([*outputs.values(), *overlays.values()], args.overwrite, inputs=files)
         write_masks(model, outputs, problems, overlays, args.longest_side)
     elif args.overlays or args.longest_side:

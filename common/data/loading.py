@@ -157,7 +157,9 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
     splits = decisions.stored_cut(folder, stored, args) if folder else cut_splits(stored, options)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *splits, task=task))
     # Another processor may judge a near copy otherwise.
-    for split, rows in zip(every := [data.train, *data.evaluation], on_main(lambda: [each.rows for each in every])):
+    all_splits = [data.train, *data.evaluation]
+    main_rows = on_main(lambda: [split.rows for split in all_splits])
+    for split, rows in zip(all_splits, main_rows):
         split.rows = rows
     data.seen_before = getattr(args, "_seen_before", data.seen_before)
     _leave_out_seen(data)
@@ -189,7 +191,8 @@ def _inspect(data: Data, options: ReadOptions, record: dict[str, Any]) -> tuple[
     say(summary.as_lines(described, data.task))
     warnings = []
     is_settled = data.digest == options.run_digest
-    for finding in [] if is_settled else checks.findings(data, counts, options):
+    findings = () if is_settled else checks.findings(data, counts, options)
+    for finding in findings:
         if finding.fatal:
             raise UserError(f"in {options.data}, {finding.text}")
         if finding.accept:

@@ -35,7 +35,9 @@ def key_column(typing: Typing, options: ReadOptions, may_ask: bool) -> tuple[str
         for name in names:
             groups = count_runs(typing, name)
             if groups and (not time or 2 * restarts > groups):
-                period = time["name"] if time else name if typing.is_numeric(name) else "COLUMN"
+                period = name if typing.is_numeric(name) else "COLUMN"
+                if time:
+                    period = time["name"]
                 raise UserError(
                     f"in {typing.table.origin}, each of the {groups:,} values of the column {name} has its rows "
                     "together, as a subject's or a period's are. A random hold-out would flatter the score. To score "
