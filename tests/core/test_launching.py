@@ -102,7 +102,7 @@ def test_asking_for_cpu_processes_the_way_that_gives_one_names_the_config(tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "message", "starts"), [("--lr 1000", "NaN or infinite", 1), ("--lr x", "invalid float", 0)]
+    ("flags", "message", "starts"), [("--lr 1000", "is NaN or infinite at step", 1), ("--lr x", "invalid float", 0)]
 )
 def test_a_mistake_is_reported_once_and_not_trained_again(tmp_path, flags, message, starts):
     command = launch_command(2, "--max_restarts 2", script_file("regression"), flags, "--output-dir", tmp_path / "run")
