@@ -14,6 +14,7 @@ from common.accelerator import on_main, read_json
 from common.data import hold_out
 from common.data.read_options import ReadOptions
 from common.data.splits import Arrays, Split, cut_splits, limited, noted_hashes, whole_splits
+from common.errors import UserError
 
 Cut = tuple[Split, list[Split]]  # training and evaluation
 
@@ -53,7 +54,18 @@ def stored_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut:
         return train, evaluation
     if options.reader_version:
         return random_cut(stored, options)
-    return listed_cut(folder, stored, args) or cut_splits(stored, options)
+    if listed := listed_cut(folder, stored, args):
+        return listed
+    train, evaluation = cut_splits(stored, options)
+    hashes = on_main(lambda: noted_hashes(folder))
+    if goes_on(args) and len(hashes) and not np.isin(train.hashes, hashes).all():
+        raise UserError(f"{folder} has no exact list of its rows, and today the hold-out is another. Train anew.")
+    return train, evaluation
+
+
+def goes_on(args: Namespace) -> bool:
+    """Or else it is scored, for which its training rows need not be known."""
+    return bool(getattr(args, "_continued", None))
 
 
 def random_cut(stored: dict[str, Arrays], options: ReadOptions) -> Cut:
@@ -70,7 +82,7 @@ def random_cut(stored: dict[str, Arrays], options: ReadOptions) -> Cut:
 def listed_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut | None:
     """Format 4 listed the names that it held out and the hashes that it trained on, and kept both in one order.
 
-    Its hashes also cover a run that it started from, whose samples may then stand in for some of its own.
+    Its hashes also cover a run that it started from, so they may fit more rows than it trained on.
     """
 
     def held_out() -> Any:
@@ -95,6 +107,9 @@ def listed_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut 
     rows = {"train": order[(is_trained & ~is_held)[order]], "validation": order[is_held[order]]}
     sizes = summary["splits"]
     if len(rows["train"]) < sizes["train"] or len(rows["validation"]) != sizes["validation"]:
+        return None
+    is_only_limited = options.limit_train and not getattr(args, "starts_from_run", False)
+    if len(rows["train"]) > sizes["train"] and goes_on(args) and not is_only_limited:
         return None
     train = dataclasses.replace(whole, rows=rows["train"][: sizes["train"]])
     validation = Split("validation", whole.arrays, rows["validation"], summary["origins"]["validation"])

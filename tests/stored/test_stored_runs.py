@@ -1,5 +1,6 @@
 """Runs that a release stored still predict and resume. Each release itself, taken from git, stores them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, checkpoint_steps, logged, predict, results, rewind, run, script, weight_gap, words
+from helpers import ROOT, checkpoint_steps, logged, predict, refusal, results, rewind, run, script, weight_gap, words
 from make_runs import EARLY_RUNS, LABELLED, LATER_RUNS, RUNS
 from PIL import Image
 from safetensors.torch import load_file
 
 import common.data.tables.reader  # noqa: F401
+from common.data import hold_out, load_images
 
 RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6", "70eaa4a"
 QUICK = {("68a976f", "table"), ("7c92e79", "grey"), ("0f344a8", "masks"), ("1cfced6", "three_lines")}
@@ -96,6 +98,31 @@ def test_a_shipped_scripts_run_predicts_and_resumes(release, name, tmp_path, mon
         assert contents(folder / "held_out.json") == contents(finished / "held_out.json")
     predict(folder, Path(source), Path("resumed"))
     assert [each.name for each in folder.glob("replaced-*")] == ["replaced-1-metrics.jsonl"], "only the torn log"
+
+
+@pytest.mark.slow
+def test_a_run_whose_lists_leave_its_rows_open_goes_on_with_no_others(tmp_path, monkeypatch):
+    """Its hashes cover every image, as they do after --pretrained of a run that had trained on the rest."""
+    folder, finished = stored_run("70eaa4a", "frames", tmp_path, monkeypatch)
+    replace(folder, Path("unfinished"))
+    file, flags, _ = RUNS["frames"]
+    held_out = json.loads((folder / "held_out.json").read_text())
+    data = load_images(script(file).parse_args(words(flags, "--val-fraction 0")), 3, 2)
+    data.train.rows = np.flatnonzero(np.array(data.train.names()) != held_out[0])
+    summary = json.loads((folder / "data.json").read_text())
+    summary["splits"]["validation"] = 1
+    summary["origins"]["validation"] += f", without {len(held_out) - 1} that the --pretrained run trained on"
+    for name, content in ("trained_on", data.trained_on()), ("held_out", held_out[:1]), ("data", summary):
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+    def repeat_the_command():
+        script(file).main(script(file).parse_args(words(flags, "--output-dir", folder)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hold_out, "by_name", lambda files, *_: np.arange(len(files)) < len(held_out))
+        assert "the hold-out is another" in refusal(repeat_the_command)
+    repeat_the_command()  # today's rule happens to be the run's
+    assert weight_gap(folder, finished) <= 1e-6
 
 
 PORTS = cases(RELEASES[2:], ["three_lines", "template"]) + cases(RELEASES[4:], ["with_variables"])
