@@ -128,7 +128,8 @@ def uneven_classes(data: Data, counts: Counts) -> Iterator[Finding]:
 
 def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
     for split in data.evaluation:
-        if (seen := np.isin(split.hashes, data.train.hashes)).any():
+        are_other_subjects = "trait_group" in split.arrays
+        if not are_other_subjects and (seen := np.isin(split.hashes, data.train.hashes)).any():
             yield Finding(
                 f"{seen.sum():,} of the {len(split):,} {split.name} samples are also in the training split, which "
                 f"flatters the scores: {'rows ' * (data.task == 'regression')}{examples(split, seen)}."

@@ -80,6 +80,11 @@ def test_what_only_looks_doubtful_is_read_as_it_is():
     assert data.spec["target"]["mean"] == pytest.approx(2.2e6, rel=0.05)
 
 
+def test_equal_rows_of_different_subjects_are_no_repeats():
+    data = table("--group-by chick", chick=np.arange(240) // 12, x=np.arange(240) % 12, y=np.arange(240) % 12 * 2)
+    assert data.summary["warnings"] == []
+
+
 def test_a_gap_can_be_named_for_one_column():
     columns = {"age": np.where(NOISE > 1, -1, 50 + np.arange(240) % 30), "change": np.arange(240) * 7 % 3 - 1}
     assert "--missing 'age=-1'" in refusal(lambda: table(**columns))
