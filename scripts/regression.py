@@ -32,6 +32,7 @@ RECIPES: options.Recipes = {
     ),
 }
 # fmt: on
+FEW_ROWS = 500
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
@@ -39,6 +40,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.clipping_flag()
     parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
     parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
+    parser.flag("--gate-penalty", 20.0, "how hard the ensemble shuts columns out", type=options.AMOUNT)
     parser.flag("--pretrained", None, "a run of this script to train further", metavar="RUN")
     parser.flag("--log-scale", False, "learn a skewed target's logarithm", action=BooleanOptionalAction)
     parser.table_flags()
@@ -135,6 +137,9 @@ def main(args: Namespace) -> None:
     if args.recipe == "table" and "epochs" not in args.given:
         args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
         options.adapt(args, {"score_period": max(args.score_period, args.epochs // 6)})
+    if len(data.train) < FEW_ROWS and "order" not in spec:  # so many epochs would learn the noise
+        unexplained = data.line.spread.item() ** 2
+        options.adapt(args, {"gate_penalty": round(20 * max(1, 6 * unexplained))})
 
     model = build_model(args, spec)
     ensemble = next((each for each in model.modules() if isinstance(each, Ensemble)), None)
@@ -142,7 +147,6 @@ def main(args: Namespace) -> None:
         ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
     if isinstance(model, OnLine):
         model.weights, model.offset, model.spread = data.line
-    penalty_scale = data.line.spread.item() ** 2 if isinstance(model, OnLine) else 1  # as the error's is
     if isinstance(weights, pretrained.Run):
         weights.load_into(model, spec, partial(build_model, args))
     optimizer = build_optimizer(model, args)
@@ -167,7 +171,7 @@ def main(args: Namespace) -> None:
         for features, targets in train_loader:
             loss = criterion(model(features), as_learnt(targets, spec))
             if ensemble:
-                loss = loss + ensemble.penalty() * penalty_scale / len(data.train)
+                loss = loss + args.gate_penalty * ensemble.openness() / len(data.train)
             accelerator.backward(loss)
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
@@ -243,9 +247,9 @@ class Ensemble(nn.Module):
     def pieces(self, rows: Tensor) -> Tensor:
         return ((rows[..., None] - self.starts) * self.slopes).clamp(0, 1) - self.centres
 
-    def penalty(self) -> Tensor:
-        """Closes the gates of columns that tell nothing."""
-        return 20 * self.gates.abs().sum()
+    def openness(self) -> Tensor:
+        """A penalty on it closes the gates of columns that tell nothing."""
+        return self.gates.abs().sum()
 
     def forward(self, rows: Tensor) -> Tensor:
         """Each member's answer in training, and otherwise their mean."""

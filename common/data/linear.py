@@ -32,12 +32,13 @@ def fit(train: Split) -> Line:
 
 
 def best_penalty(train: Split) -> float:
-    """For rows in the order of time, the one that best carries on from the earlier training rows to the later."""
+    """1, unless the rows are in the order of time and another halves the error on the later training rows."""
     if "trait_order" not in train.arrays or len(train) < 10:
         return 1.0
     rows = train.rows[np.argsort(train.arrays["trait_order"][train.rows], kind="stable")]
     earlier, later = (replace(train, rows=part) for part in np.split(rows, [len(rows) * 3 // 4]))
-    return PENALTIES[squared_errors(later, *solve(earlier, PENALTIES)).argmin()]
+    errors = squared_errors(later, *solve(earlier, PENALTIES))
+    return PENALTIES[errors.argmin()] if 2 * errors.min() < errors[PENALTIES.index(1.0)] else 1.0
 
 
 def solve(train: Split, penalties: list[float]) -> tuple[Tensor, Tensor]:

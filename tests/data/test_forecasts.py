@@ -102,6 +102,14 @@ def test_the_line_is_ridge_regressions(features, monkeypatch):
     assert data.baseline["linear"]["r2"] == pytest.approx(Ridge().fit(*fitted).score(*scored), abs=1e-4)
 
 
+def test_a_forecasts_penalty_changes_only_for_a_clear_gain():
+    def penalty(**columns):
+        return linear.best_penalty(table(year=MONTHS.year, **columns).train)
+
+    assert penalty(y=MONTHS.year + 3 * NOISE[::-1]) == 1
+    assert penalty(twin=NOISE + 0.02 * NOISE[::-1]) < 1  # the target is the small difference of two columns
+
+
 def test_a_forecast_follows_its_driver_and_later_rows_are_predicted(capsys):
     driver = 100 - np.minimum(np.arange(240), 140) + 0.6 * np.maximum(np.arange(240) - 180, 0)
     write(year=MONTHS.year, driver=driver, town=["north", "south"] * 120, y=2 * driver + NOISE[::-1])
