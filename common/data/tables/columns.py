@@ -75,13 +75,13 @@ class Typing:
     def has_leading_zeros(self, name: str) -> bool:
         """A postcode has them, and an amount has not."""
         values = self.table.plain_numbers(name, self.decimal)
-        if values is not None and (values % 1 > 0).any():
+        if values is not None and (np.floor(values) < values).any():
             return False
         return bool(pc.any(pc.match_substring_regex(self.table.columns[name], r"^\s*0\d+\s*$")).as_py())
 
     def is_id(self, name: str) -> bool:
         values = self.table.plain_numbers(name, self.decimal)
-        if values is None or len(values) < 20 or (values % 1 != 0).any():
+        if values is None or len(values) < 20 or (np.floor(values) != values).any():
             return False
         if any(ID_NAME.search(spelt) for spelt in self.table.header if cells.key(spelt) == name):
             return len(np.unique(values)) == len(values)
