@@ -62,9 +62,12 @@ def draw(arrays: Arrays, options: ReadOptions) -> tuple[np.ndarray, np.ndarray, 
             return kept_rows, held_rows, "at random"
         held = join_equal(np.isin(np.arange(count), held_rows), arrays)
         how = "at random"
-    if not 0 < held.sum() < count:
+    kept = ~held
+    if groups is not None and has_copies(arrays):  # an image that most groups share has not joined them
+        kept &= ~np.isin(arrays["trait_equal"], arrays["trait_equal"][held])
+    if not (held.any() and kept.any()):
         raise UserError(f"{options.data} has too few samples or groups to hold out {how}. See --group-by and --fold.")
-    return order[~held[order]], order[held[order]], how + (", fold {}/{}".format(*options.fold) if options.fold else "")
+    return order[kept[order]], order[held[order]], how + (", fold {}/{}".format(*options.fold) if options.fold else "")
 
 
 def at_random(arrays: Arrays, share: float, spreads: bool, fold: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -85,6 +88,10 @@ def shuffled(rows: np.ndarray) -> np.ndarray:
 
 def has_images(arrays: Arrays) -> bool:
     return "inputs" in arrays and arrays["inputs"].ndim == 4
+
+
+def has_copies(arrays: Arrays) -> bool:
+    return has_images(arrays) and "trait_equal" in arrays
 
 
 def file_names(arrays: Arrays) -> list[str]:
@@ -192,7 +199,7 @@ def is_video(units: list[list[int]], images: np.ndarray) -> bool:
 
 def with_copies(groups: np.ndarray, arrays: Arrays) -> np.ndarray:
     """Groups that share an image become one, unless that leaves hardly any."""
-    if not has_images(arrays) or "trait_equal" not in arrays:
+    if not has_copies(arrays):
         return groups
     joined = copies.components(len(groups), np.column_stack([groups, groups[arrays["trait_equal"]]]))[groups]
     return joined if 2 * np.bincount(joined).max() <= len(groups) else groups

@@ -46,6 +46,16 @@ def test_turned_and_brightened_copies_stay_on_one_side(flags):
     assert not trained & held and 4 <= len(held) <= 16
 
 
+def test_an_image_that_every_group_has_is_not_on_both_sides():
+    for patient in range(10):
+        save(Path(f"photos/0/p{patient}_logo.png"), noise(99, 32, 32))
+        for number in range(4):
+            save(Path(f"photos/{number % 2}/p{patient}_{number}.png"), noise(4 * patient + number, 32, 32))
+    data = photos(r"--group-by p\d+")
+    assert (len(data.train), len(data.evaluation[0])) == (32, 10)
+    assert not np.isin(data.evaluation[0].hashes, data.train.hashes).any()
+
+
 def test_copies_are_found_across_blocks(monkeypatch):
     monkeypatch.setattr(copies, "BLOCK", 64)
     originals = np.stack([noise(number, 24, 24) for number in range(300)])
