@@ -15,13 +15,15 @@ Values = dict[str, Any]
 
 def compare(folders: list[Path]) -> None:
     runs = {}
+    asked = {}
     problems = []
     for folder in folders:
         if folder.is_file() or ((folder / "data.png").exists() and not (folder / "model.json").exists()):
             warn(f"{folder} is no training run, so it is left out.")
             continue
         try:
-            runs[folder] = read(folder)
+            options, outcome, asked[folder] = read(folder)
+            runs[folder] = options, outcome
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             problems.append(f"{folder}: {getattr(error, 'strerror', None) or 'its files are damaged, or are not ours'}")
     everyones = [options for options, _ in runs.values()]
@@ -34,13 +36,16 @@ def compare(folders: list[Path]) -> None:
     ]
     if rows:
         print(table(rows))
-    if means := over_repeats(rows, [name for name in names if name not in ("seed", "fold")]):
+    # What a run has adapted to its data may differ from fold to fold.
+    commands = [row | {name: shown(value) for name, value in asked[row["run"]].items()} for row in rows]
+    shaping = [name for name in names if len({each[name] for each in commands}) > 1 and name not in ("seed", "fold")]
+    if means := over_repeats(commands, shaping):
         print(f"\nMean ± standard deviation of finished runs that differ only in seed or fold:\n{table(means)}")
     refuse_if_any(problems, "these have no readable results.json or model.json:")
 
 
-def read(folder: Path) -> tuple[Values, Values]:
-    """The options, and the outcome."""
+def read(folder: Path) -> tuple[Values, Values, Values]:
+    """The options, the outcome, and what the command had asked for in the place of adapted options."""
     finished = (folder / "results.json").exists()
     record = json.loads((folder / ("results.json" if finished else "model.json")).read_bytes())
     splits = {name: record[name] for name in ("validation", "test", "scores") if name in record}
@@ -62,7 +67,8 @@ def read(folder: Path) -> tuple[Values, Values]:
     more = {name: record[name] for name in ("script", "seed", "global_batch_size", "mixed_precision") if name in record}
     if isinstance(arguments := record["options"].get("arguments"), list):
         more["arguments"] = re.sub(r"--seed \S+ ?", "", " ".join(arguments)).strip()
-    return {name: x for name, x in record["options"].items() if name != "pretrained_checksum"} | more, outcome
+    options = {name: x for name, x in record["options"].items() if name != "pretrained_checksum"} | more
+    return options, outcome, record.get("asked", {})
 
 
 def over_repeats(rows: list[Values], names: list[str]) -> list[Values]:

@@ -267,6 +267,17 @@ def test_compare_gives_the_mean_over_seeds_and_passes_over_a_check_of_the_data(r
     assert f"{np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f}" in means and len(means.strip().splitlines()) == 2
 
 
+def test_compare_joins_folds_that_have_adapted_an_option_each(tmp_path, capsys):
+    noise = np.random.default_rng(0).normal(size=(40, 2))
+    np.savetxt(tmp_path / "t.csv", noise @ [[1, 1], [0, 1]], delimiter=",", header="x,y", comments="")
+    flags = "--recipe table --epochs 1 --target y --data", tmp_path / "t.csv"
+    outcomes = [train("regression", tmp_path / str(fold), *flags, f"--fold {fold}/2") for fold in (1, 2)]
+    assert outcomes[0]["options"]["gate_penalty"] != outcomes[1]["options"]["gate_penalty"]
+    capsys.readouterr()
+    compare([tmp_path / "1", tmp_path / "2"])
+    assert "±" in capsys.readouterr().out
+
+
 @every_script
 def test_a_score_on_few_samples_has_its_interval(root, name):
     outcome = results(root / name)
