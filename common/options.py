@@ -321,8 +321,12 @@ def warn_of_idle(args: argparse.Namespace, **needs: str | None) -> None:
 
 def adapt(args: argparse.Namespace, values: dict[str, Any]) -> None:
     """Changes a recipe's values to suit the data. Flags that were given stay, and so does what a stored run had."""
-    fixed = {*args.given, *getattr(args, "_kept", ())}
-    vars(args).update({name: value for name, value in values.items() if name not in fixed})
+    vars(args).update({name: value for name, value in values.items() if is_open(args, name)})
+
+
+def is_open(args: argparse.Namespace, name: str) -> bool:
+    """Whether `adapt` would change it."""
+    return name not in args.given and name not in getattr(args, "_kept", ())
 
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:

@@ -60,9 +60,10 @@ RECIPES: options.Recipes = {
         global_batch_size=128, epochs=200, checkpoint_period=5,
     ),
 }
-# What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which the new head must catch up.
+# What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which a fresh head must catch up.
 FEW_PHOTOS = 10_000
 SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
+FINE_TUNING_FLAGS = {"epochs", "max_steps", "lr", "rotate", "shift", "zoom", "crop", "jitter", "erase"}
 # fmt: on
 RESNETS = ["resnet50", "resnet34", "resnet18"]
 MODELS = [*RESNETS, "compact", "speedrun"]  # any other name is timm's
@@ -78,6 +79,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add = partial(parser.flag, topic="model")
     add("--model", "resnet50", f"{', '.join(MODELS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
+    add("--head", "fresh", "fit the last layer to frozen features first, or only", choices=["fresh", "first", "only"])
     add("--head-lr-scale", 1.0, "the last layer's learning rate, as a multiple of --lr", type=options.AMOUNT)
     add = partial(parser.flag, topic="augmentation", action=BooleanOptionalAction)
     add("--flip-in-turn", False, "mirror each image in every other epoch")
@@ -139,19 +141,29 @@ def main(args: Namespace) -> None:
 
     data = load_images(args, channels=3, synthetic_classes=100)
     spec = data.spec  # the classes and the image size
-    if args.recipe == "transfer" and len(data.train) < FEW_PHOTOS:
+    is_small_transfer = args.recipe == "transfer" and len(data.train) < FEW_PHOTOS
+    if is_small_transfer:
         options.adapt(args, SMALL_TRANSFER)
     # Images are augmented on the device, where each one's key fixes its random numbers.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
     class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
+    fit_head = partial(pretrained.fit_head, model, data.train, class_weights, args)
+    head_fit = None
     if isinstance(weights, pretrained.Run):
         weights.load_into(model, spec, partial(build_model, args))
     elif weights:
         pretrained.load_into(model, weights)
+        if is_small_transfer and pretrained.linear_head(model) and options.is_open(args, "head"):
+            head_fit = fit_head()
+            args.head = "only" if head_is_enough(head_fit, len(data.train), args) else "first"
     elif isinstance(model, Speedrun):
         model.whiten(preprocess(data.train.some_inputs(2**22), args))
+    if args.head != "fresh":
+        options.adapt(args, {"head_lr_scale": 1.0})
+    if args.head == "only":
+        pretrained.freeze_all_but_head(model)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args, lr_scales=dict.fromkeys(["head", "fc", "classifier"], args.head_lr_scale))
@@ -163,8 +175,15 @@ def main(args: Namespace) -> None:
     eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
     scoring = training.Scoring(eval_loaders, args.score_period)
 
-    for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
-        model.train()
+    one_step = 1 if args.head == "only" and "epochs" not in args.given else None  # the fewest that make a run
+    remaining_epochs = accelerator.epochs(train_loader, epochs, max_updates=args.max_steps or one_step)  # resumes
+    if args.head != "fresh" and accelerator.updates == 0:
+        head_fit = head_fit or fit_head()
+        if args.head == "first" and "validation" in eval_loaders:  # to show what the fine-tuning gains
+            accelerator.log(evaluate(accelerator, model, eval_loaders["validation"], args, spec), split="validation")
+
+    for epoch in remaining_epochs:
+        model.train(args.head != "only")
         for images, labels, keys in train_loader:
             images = preprocess(images, args, keys)
             if args.flip_in_turn:
@@ -197,6 +216,12 @@ def evaluate(
             per_sample = metrics.measure(logits, labels, images, losses=criterion(logits.double(), labels))
             metrics.add_measured(*accelerator.gather_for_metrics(per_sample))
     return metrics.result()
+
+
+def head_is_enough(fit: pretrained.Fit, images: int, args: Namespace) -> bool:
+    """Fine-tuning pays with many images, and with those that the frozen features hardly tell apart."""
+    is_asked_for = not FINE_TUNING_FLAGS.isdisjoint(args.given)
+    return not is_asked_for and images < 1000 and (fit.accuracy > 0.95 or fit.spread > 0.6)
 
 
 # The other recipes' models.

@@ -18,10 +18,22 @@ from common.data.hub import reason, within_patience
 from common.errors import UserError
 from common.pretrained import runs
 from common.pretrained.backbone import Backbone
+from common.pretrained.head import Fit, fit_head, freeze_all_but_head, linear_head
 from common.pretrained.runs import Run
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
-__all__ = ["Run", "fetch", "load_into", "timm_backbone", "timm_model", "with_sync_batchnorm"]
+__all__ = [
+    "Fit",
+    "Run",
+    "fetch",
+    "fit_head",
+    "freeze_all_but_head",
+    "linear_head",
+    "load_into",
+    "timm_backbone",
+    "timm_model",
+    "with_sync_batchnorm",
+]
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50"}  # by third stage's depth, bottleneck

@@ -1,0 +1,117 @@
+"""A classifier's last layer, fitted to the frozen features by ridge regression (LP-FT: Kumar and others, 2022)."""
+
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+
+from common.accelerator import Progress, as_saved, on_main, say
+from common.augment import preprocess
+from common.data import Split
+from common.errors import UserError
+
+IMAGES_AT_ONCE = 8  # the same on any number of processes, so that they round alike
+FOLDS = 5
+PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)  # per sample, of the features' mean variance
+SHARPNESSES = torch.logspace(0, 3, 61, dtype=torch.float64)
+
+
+class Fit(NamedTuple):
+    accuracy: float  # in cross-validation, by the classes' weights
+    spread: float  # the share of the features' energy by which the images differ
+
+
+def linear_head(model: Any) -> nn.Linear | None:
+    head = model.get_classifier() if hasattr(model, "get_classifier") else getattr(model, "fc", None)
+    return head if isinstance(head, nn.Linear) and head.bias is not None else None
+
+
+def required_head(model: nn.Module) -> nn.Linear:
+    if not (head := linear_head(model)):
+        raise UserError(f"--head needs a model whose classifier is one linear layer, unlike {type(model).__name__}'s.")
+    return head
+
+
+def freeze_all_but_head(model: nn.Module) -> None:
+    model.requires_grad_(False)
+    required_head(model).requires_grad_(True)
+
+
+def fit_head(model: nn.Module, train: Split, class_weights: Tensor, args: Namespace) -> Fit:
+    head = required_head(model)
+    features = frozen_features(model, head, train, args)
+    labels = torch.from_numpy(train.arrays["targets"][train.rows])
+    weights = class_weights.cpu().double()[labels]
+    state, fit = on_main(lambda: solve(features, labels, weights, folds_of(train), head.out_features))
+    head.load_state_dict(state)
+    if PartialState().is_main_process:
+        say(f"head    fitted to frozen features: {fit.accuracy:.1%} in cross-validation, spread {fit.spread:.2f}")
+    return fit
+
+
+def frozen_features(model: nn.Module, head: nn.Module, split: Split, args: Namespace) -> Tensor:
+    state = PartialState()
+    model.to(state.device)
+    features: list[Tensor] = []
+    own: list[Tensor] = []
+    progress = Progress(len(split), unit="image", visible=state.is_main_process)
+    with head.register_forward_pre_hook(lambda _, inputs: own.append(inputs[0].cpu())), as_saved([model]):
+        while progress.done < len(split):
+            start = progress.done + state.process_index * IMAGES_AT_ONCE
+            if len(rows := split.rows[start : start + IMAGES_AT_ONCE]):
+                model(preprocess(torch.from_numpy(split.arrays["inputs"][rows]).to(state.device), args))
+            gathered = gather_object(own)
+            features += gathered
+            progress.advance(sum(map(len, gathered)))
+            progress.status("frozen features")
+            own.clear()
+    progress.close()
+    return torch.cat(features).double()
+
+
+def folds_of(split: Split) -> Tensor:
+    """Each class in stretches of its stored order, since frames and copies lie side by side."""
+    labels = split.arrays["targets"][split.rows]
+    order = np.lexsort([split.rows, labels])
+    sizes = np.bincount(labels)
+    places = np.argsort(order) - (np.cumsum(sizes) - sizes)[labels]
+    return torch.from_numpy((places * FOLDS // sizes[labels] + labels) % FOLDS)
+
+
+def solve(
+    features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, classes: int
+) -> tuple[dict[str, Tensor], Fit]:
+    """Cross-validation picks the penalty, and then the factor that makes logits of the answers."""
+    targets = F.one_hot(labels, classes).double()
+    answers = torch.zeros(len(PENALTIES), *targets.shape)
+    for is_held in folds == folds.unique()[:, None]:
+        slopes, offsets = ridge(features[~is_held], targets[~is_held], weights[~is_held], PENALTIES)
+        answers[:, is_held] = (features[is_held] @ slopes + offsets).float()
+    best = torch.stack([(each - targets).square().sum(1) @ weights for each in answers]).argmin()
+    doubt = 1 / (len(labels) + 1)  # or answers that are all right would be made ever sharper
+    losses = [
+        F.cross_entropy(factor * answers[best].double(), labels, label_smoothing=doubt, reduction="none") @ weights
+        for factor in SHARPNESSES
+    ]
+    sharpness = SHARPNESSES[torch.stack(losses).argmin()]
+    (slopes,), (offsets,) = ridge(features, targets, weights, PENALTIES[best, None])
+    accuracy = weights[answers[best].argmax(1) == labels].sum() / weights.sum()
+    spread = features.var(0).sum() / features.square().mean(0).sum()
+    return {"weight": sharpness * slopes.T, "bias": sharpness * offsets[0]}, Fit(accuracy.item(), spread.item())
+
+
+def ridge(features: Tensor, targets: Tensor, weights: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    """The slopes and the offsets for each penalty."""
+    shares = (weights / weights.sum())[:, None]
+    centre = (shares * features).sum(0, keepdim=True)
+    centred = features - centre
+    variances, directions = torch.linalg.eigh(centred.T @ (shares * centred))
+    covariances = directions.T @ (centred.T @ (shares * targets))
+    padded = variances + penalties[:, None] * variances.mean() + 1e-12
+    slopes = directions @ (covariances / padded[..., None])
+    return slopes, (shares * targets).sum(0) - centre @ slopes
