@@ -39,7 +39,11 @@ RECIPES: options.Recipes = {
         global_batch_size=4, batch_size=4, epochs=12, min_steps=360, score_period=3, checkpoint_period=10,
     ),
 }
+# What `transfer` changes for fewer than FEW_IMAGES: only the decoder is trained.
+FEW_IMAGES = 2000
+DECODER_ONLY = dict(backbone_lr_scale=0.0, magnify=1.25, optimizer="muon", lr=8e-3, epochs=9, score_period=9)
 # fmt: on
+SHORTEST_CROP = 200  # pixels of the longer side. After smaller crops, whole images look foreign to the model.
 RESNETS = ["resnet18", "resnet34", "resnet50"]
 
 
@@ -56,7 +60,12 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add("--model", "unet", f"unet, {', '.join(RESNETS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add("--fine", False, "trade a ResNet's last stage for detail", action=BooleanOptionalAction)
     add("--magnify", 1.0, "a timm backbone sees images X times as large", type=options.number(float, 0.1, 8))
-    add("--backbone-lr-scale", 1.0, "the backbone's learning rate, as a share of --lr", type=options.AMOUNT)
+    add(
+        "--backbone-lr-scale",
+        1.0,
+        "the backbone's learning rate, as a share of --lr; 0 freezes it",
+        type=options.AMOUNT,
+    )
     parser.flag("--longest-side", 256, "without --image-size, larger images shrink to this", type=options.COUNT)
     parser.flag("--ignore-index", None, "the mask id of unlabelled pixels", type=options.number(int, 0, 65535))
     parser.flag("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=options.FRACTION)
@@ -149,6 +158,11 @@ def main(args: Namespace) -> None:
 
     data = load_segmentation(args)
     spec = data.spec  # the classes and the image size
+    if args.recipe == "transfer":
+        options.adapt(args, {"crop": min(1, max(args.crop, round(SHORTEST_CROP / max(spec["image_size"]), 2)))})
+        chooses_training = not {"model", "pretrained", "backbone_lr_scale", "optimizer", "lr"}.isdisjoint(args.given)
+        if not chooses_training and len(data.train) < FEW_IMAGES:
+            options.adapt(args, DECODER_ONLY)
     # A sample's key moves its image and its mask alike, and finds the mask at its own size.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
     balance = None
@@ -160,6 +174,8 @@ def main(args: Namespace) -> None:
         weights.load_into(model, spec, partial(build_model, args))
     elif weights:
         model.load_pretrained(weights)
+    if args.backbone_lr_scale == 0 and args.model != "unet":
+        model.encoder.requires_grad_(False)  # spares its backward pass
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args, lr_scales={"encoder": args.backbone_lr_scale})

@@ -5,9 +5,11 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from helpers import logged, script, train
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from common import augment, optim, pretrained
@@ -70,6 +72,18 @@ def test_a_small_data_set_is_repeated_unless_the_epochs_are_given(tmp_path, flag
     small = "--recipe transfer --pretrained none --model unet --image-size 16 --limit-train 4 --limit-eval 2"
     assert train("segmentation", tmp_path, small, "--checkpoint-period 99", flags)["steps"] == steps
     assert [row["epoch"] for row in logged(tmp_path) if "split" in row] == scored_epochs
+
+
+@pytest.mark.parametrize(("flags", "is_frozen"), [("", True), ("--backbone-lr-scale 0.1", False)])
+def test_a_small_set_trains_only_the_decoder_on_whole_small_images(tmp_path, monkeypatch, flags, is_frozen):
+    (source := tmp_path / "source").mkdir()
+    save_file(weights := timm.create_model("test_vit").state_dict(), source / "model.safetensors")
+    (source / "config.json").write_text('{"architecture": "test_vit"}')
+    monkeypatch.setitem(script("segmentation").RECIPES["transfer"], "pretrained", str(source))
+    outcome = train("segmentation", tmp_path / "run", "--recipe transfer --max-steps 2 --limit-eval 2", flags)
+    trained = load_file(tmp_path / "run/model.safetensors")
+    (patches,) = (each for name, each in trained.items() if name.endswith("patch_embed.proj.weight"))
+    assert patches.equal(weights["patch_embed.proj.weight"]) == is_frozen and outcome["options"]["crop"] == 1
 
 
 def test_muon_sgd_moves_a_kernel_by_an_orthogonalised_step_and_the_rest_by_sgd():
