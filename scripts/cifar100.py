@@ -221,7 +221,7 @@ def evaluate(
 def head_is_enough(fit: pretrained.Fit, images: int, args: Namespace) -> bool:
     """Fine-tuning pays with many images, and with those that the frozen features hardly tell apart."""
     is_asked_for = not FINE_TUNING_FLAGS.isdisjoint(args.given)
-    return not is_asked_for and images < 1000 and (fit.accuracy > 0.95 or fit.spread > 0.6)
+    return not is_asked_for and images < 1000 and (fit.accuracy > 0.92 or fit.spread > 0.75)
 
 
 # The other recipes' models.
