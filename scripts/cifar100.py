@@ -63,6 +63,7 @@ RECIPES: options.Recipes = {
 # What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which a fresh head must catch up.
 FEW_PHOTOS = 10_000
 SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
+VERY_FEW_PHOTOS = 1000  # for these a head on frozen features may be enough
 FINE_TUNING_FLAGS = {"epochs", "max_steps", "lr", "rotate", "shift", "zoom", "crop", "jitter", "erase"}
 # fmt: on
 RESNETS = ["resnet50", "resnet34", "resnet18"]
@@ -141,8 +142,7 @@ def main(args: Namespace) -> None:
 
     data = load_images(args, channels=3, synthetic_classes=100)
     spec = data.spec  # the classes and the image size
-    is_small_transfer = args.recipe == "transfer" and len(data.train) < FEW_PHOTOS
-    if is_small_transfer:
+    if args.recipe == "transfer" and len(data.train) < FEW_PHOTOS:
         options.adapt(args, SMALL_TRANSFER)
     # Images are augmented on the device, where each one's key fixes its random numbers.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
@@ -155,9 +155,10 @@ def main(args: Namespace) -> None:
         weights.load_into(model, spec, partial(build_model, args))
     elif weights:
         pretrained.load_into(model, weights)
-        if is_small_transfer and pretrained.linear_head(model) and options.is_open(args, "head"):
+        is_tiny_transfer = args.recipe == "transfer" and 1 < len(data.train) < VERY_FEW_PHOTOS
+        if is_tiny_transfer and pretrained.linear_head(model) and options.is_open(args, "head"):
             head_fit = fit_head()
-            args.head = "only" if head_is_enough(head_fit, len(data.train), args) else "first"
+            args.head = head_for(head_fit, args)
     elif isinstance(model, Speedrun):
         model.whiten(preprocess(data.train.some_inputs(2**22), args))
     if args.head != "fresh":
@@ -178,7 +179,7 @@ def main(args: Namespace) -> None:
     one_step = 1 if args.head == "only" and "epochs" not in args.given else None  # the fewest that make a run
     remaining_epochs = accelerator.epochs(train_loader, epochs, max_updates=args.max_steps or one_step)  # resumes
     if args.head != "fresh" and accelerator.updates == 0:
-        head_fit = head_fit or fit_head()
+        pretrained.load_head(accelerator.unwrap_model(model, keep_torch_compile=False), head_fit or fit_head())
         if args.head == "first" and "validation" in eval_loaders:  # to show what the fine-tuning gains
             accelerator.log(evaluate(accelerator, model, eval_loaders["validation"], args, spec), split="validation")
 
@@ -218,10 +219,11 @@ def evaluate(
     return metrics.result()
 
 
-def head_is_enough(fit: pretrained.Fit, images: int, args: Namespace) -> bool:
-    """Fine-tuning pays with many images, and with those that the frozen features hardly tell apart."""
-    is_asked_for = not FINE_TUNING_FLAGS.isdisjoint(args.given)
-    return not is_asked_for and images < 1000 and (fit.accuracy > 0.92 or fit.spread > 0.75)
+def head_for(fit: pretrained.Fit, args: Namespace) -> str:
+    """Fine-tuning pays where the frozen features hardly tell the images apart, and there a fresh head ends better."""
+    if fit.accuracy < 0.92 and fit.spread < 0.75:
+        return "fresh"
+    return "only" if FINE_TUNING_FLAGS.isdisjoint(args.given) else "first"
 
 
 # The other recipes' models.

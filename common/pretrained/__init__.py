@@ -18,7 +18,7 @@ from common.data.hub import reason, within_patience
 from common.errors import UserError
 from common.pretrained import runs
 from common.pretrained.backbone import Backbone
-from common.pretrained.head import Fit, fit_head, freeze_all_but_head, linear_head
+from common.pretrained.head import Fit, fit_head, freeze_all_but_head, linear_head, load_head
 from common.pretrained.runs import Run
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -29,6 +29,7 @@ __all__ = [
     "fit_head",
     "freeze_all_but_head",
     "linear_head",
+    "load_head",
     "load_into",
     "timm_backbone",
     "timm_model",

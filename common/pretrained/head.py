@@ -22,6 +22,7 @@ SHARPNESSES = torch.logspace(0, 3, 61, dtype=torch.float64)
 
 
 class Fit(NamedTuple):
+    state: dict[str, Tensor]  # of the head
     accuracy: float  # in cross-validation, by the classes' weights
     spread: float  # the share of the features' energy by which the images differ
 
@@ -43,15 +44,19 @@ def freeze_all_but_head(model: nn.Module) -> None:
 
 
 def fit_head(model: nn.Module, train: Split, class_weights: Tensor, args: Namespace) -> Fit:
+    """The model keeps its own head until `load_head`."""
     head = required_head(model)
     features = frozen_features(model, head, train, args)
     labels = torch.from_numpy(train.arrays["targets"][train.rows])
     weights = class_weights.cpu().double()[labels]
-    state, fit = on_main(lambda: solve(features, labels, weights, folds_of(train), head.out_features))
-    head.load_state_dict(state)
+    fit = on_main(lambda: solve(features, labels, weights, folds_of(train), head.out_features))
     if PartialState().is_main_process:
-        say(f"head    fitted to frozen features: {fit.accuracy:.1%} in cross-validation, spread {fit.spread:.2f}")
+        say(f"head    frozen features give {fit.accuracy:.1%} in cross-validation; their spread is {fit.spread:.2f}")
     return fit
+
+
+def load_head(model: nn.Module, fit: Fit) -> None:
+    required_head(model).load_state_dict(fit.state)
 
 
 def frozen_features(model: nn.Module, head: nn.Module, split: Split, args: Namespace) -> Tensor:
@@ -83,9 +88,7 @@ def folds_of(split: Split) -> Tensor:
     return torch.from_numpy((places * FOLDS // sizes[labels] + labels) % FOLDS)
 
 
-def solve(
-    features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, classes: int
-) -> tuple[dict[str, Tensor], Fit]:
+def solve(features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, classes: int) -> Fit:
     """Cross-validation picks the penalty, and then the factor that makes logits of the answers."""
     targets = F.one_hot(labels, classes).double()
     answers = torch.zeros(len(PENALTIES), *targets.shape)
@@ -102,7 +105,7 @@ def solve(
     (slopes,), (offsets,) = ridge(features, targets, weights, PENALTIES[best, None])
     accuracy = weights[answers[best].argmax(1) == labels].sum() / weights.sum()
     spread = features.var(0).sum() / features.square().mean(0).sum()
-    return {"weight": sharpness * slopes.T, "bias": sharpness * offsets[0]}, Fit(accuracy.item(), spread.item())
+    return Fit({"weight": sharpness * slopes.T, "bias": sharpness * offsets[0]}, accuracy.item(), spread.item())
 
 
 def ridge(features: Tensor, targets: Tensor, weights: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:

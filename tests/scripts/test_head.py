@@ -44,8 +44,8 @@ def test_its_probabilities_are_as_sure_as_it_is_right(signal):
     torch.manual_seed(0)
     labels = torch.arange(2400) % 3
     features = torch.randn(2400, 100).double() + signal * torch.randn(3, 100)[labels] * (torch.arange(100) < 20)
-    state, fit = head.solve(features[:400], labels[:400], torch.ones(400).double(), torch.arange(400) % 5, 3)
-    chances, guesses = (features[400:] @ state["weight"].T + state["bias"]).softmax(1).max(1)
+    fit = head.solve(features[:400], labels[:400], torch.ones(400).double(), torch.arange(400) % 5, 3)
+    chances, guesses = (features[400:] @ fit.state["weight"].T + fit.state["bias"]).softmax(1).max(1)
     accuracy = (guesses == labels[400:]).double().mean().item()
     assert chances.mean().item() == pytest.approx(accuracy, abs=0.08) == fit.accuracy
 
@@ -66,6 +66,14 @@ def test_fine_tuning_starts_from_the_head_and_resumes_without_the_features(monke
     monkeypatch.setattr(pretrained, "fit_head", lambda *_: pytest.fail("the features were computed again"))
     assert train("cifar100", Path("resumed"), *flags)["resumed_from_step"] == 2
     assert weight_gap(RUN, Path("resumed")) == 0 and logged(RUN) == logged(Path("resumed"))
+
+
+def test_where_the_features_are_not_enough_the_run_is_that_of_a_fresh_head(monkeypatch):
+    train("cifar100", Path("fresh"), FLAGS, "--max-steps 2 --head fresh")
+    solve = head.solve
+    monkeypatch.setattr(head, "solve", lambda *given: solve(*given)._replace(accuracy=0.8, spread=0.4))
+    assert train("cifar100", RUN, FLAGS, "--max-steps 2")["options"]["head"] == "fresh"
+    assert weight_gap(RUN, Path("fresh")) == 0
 
 
 def test_a_run_that_replaces_a_similar_one_fits_its_own_head():
