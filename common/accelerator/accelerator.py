@@ -412,7 +412,7 @@ def leave() -> None:
         Run.open_run.abandon()
     unended = [each for each in Run.abandoned if each.exists() and not (each / "results.json").exists()]
     faults = [f"accelerator.end_training() was not called, so {each} has weights but no results." for each in unended]
-    if launch.watch.differs_at_exit(Evaluations.completed):
+    if launch.watch.differs_at_exit(Evaluations.completed_in_launch):
         faults.append(
             "only some processes have read a prepared loader, so what they computed is of their share of the samples. "
             "Read it on every process and use gather_for_metrics, or read a loader that was not prepared."

@@ -25,13 +25,14 @@ class Evaluation:
 class Evaluations:
     """The loops that are open, the innermost last."""
 
-    completed = 0  # in this launch. The processes compare it at each sync, and at exit.
+    completed_in_launch = 0  # no sync follows a script's last loops, so the processes compare this at exit
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.stack: list[Evaluation] = []
         self.latest: Evaluation | None = None  # that was read to its end, since the last training micro-batch began
         self.has_padding = False  # the latest loop, for training too
+        self.completed = 0  # since the last sync
 
     def iterate(self, loader: Loader) -> Iterator[Any]:
         prepared = self.prepared
@@ -66,7 +67,8 @@ class Evaluations:
                 micro_step = randomness.evaluation_body(noise, micro_batch.batch_number, micro_batch.number)
                 randomness.reseed(*micro_step, device=prepared.device)
                 yield batch
-        Evaluations.completed += 1
+        self.completed += 1
+        Evaluations.completed_in_launch += 1
         self.latest = evaluation
 
     @property

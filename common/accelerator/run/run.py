@@ -186,7 +186,8 @@ class Run(Loop):
             self.save_if_due()
 
     def sync_ranks(self, flush_losses: bool = False) -> None:
-        completed = Evaluations.completed
+        completed = self.evaluations.completed
+        self.evaluations.completed = 0
         place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
         ours = self.prepared.pending.take(), self.saves.age, self.record.saver.failure()
         everyone, seconds, samples = self.rank_sync.hold(place, ours)
