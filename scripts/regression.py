@@ -126,7 +126,11 @@ def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> 
 
 
 def main(args: Namespace) -> None:
-    options.warn_of_idle(args, hidden="a hidden layer" if args.model == "linear" else None)
+    options.warn_of_idle(
+        args,
+        hidden="a hidden layer" if args.model == "linear" else None,
+        gate_penalty=None if args.model == "ensemble" else "--model ensemble",
+    )
     accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="min:rmse"))
     set_seed(args.seed)
     weights = pretrained.fetch(args)  # also sets the model and the columns that go with them
@@ -137,7 +141,7 @@ def main(args: Namespace) -> None:
     if args.recipe == "table" and "epochs" not in args.given:
         args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
         options.adapt(args, {"score_period": max(args.score_period, args.epochs // 6)})
-    if len(data.train) < FEW_ROWS and "order" not in spec:  # so many epochs would learn the noise
+    if args.model == "ensemble" and len(data.train) < FEW_ROWS and "order" not in spec:  # or it learns the noise
         unexplained = data.line.spread.item() ** 2
         options.adapt(args, {"gate_penalty": round(20 * max(1, 6 * unexplained))})
 
