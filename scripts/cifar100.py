@@ -64,7 +64,11 @@ RECIPES: options.Recipes = {
 FEW_PHOTOS = 10_000
 SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
 VERY_FEW_PHOTOS = 1000  # for these a head on frozen features may be enough
-FINE_TUNING_FLAGS = {"epochs", "max_steps", "lr", "rotate", "shift", "zoom", "crop", "jitter", "erase"}
+FINE_TUNING_FLAGS = {  # whoever gives one of these expects more than a fitted head
+    "epochs", "max_steps", "min_steps",
+    "optimizer", "lr", "head_lr_scale", "schedule", "warmup", "momentum", "weight_decay", "clip_grad",
+    "label_smoothing", "flip", "flip_in_turn", "rotate", "shift", "zoom", "crop", "jitter", "erase", "start_small",
+}
 # fmt: on
 RESNETS = ["resnet50", "resnet34", "resnet18"]
 MODELS = [*RESNETS, "compact", "speedrun"]  # any other name is timm's

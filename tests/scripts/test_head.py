@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import launch_command, logged, refusal, results, rewind, run, script_file, train, weight_gap, words
+from helpers import launch_command, logged, refusal, results, rewind, run, script, script_file, train, weight_gap, words
 from made_data import class_folders
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import Ridge
@@ -74,6 +74,12 @@ def test_where_the_features_are_not_enough_the_run_is_that_of_a_fresh_head(monke
     monkeypatch.setattr(head, "solve", lambda *given: solve(*given)._replace(accuracy=0.8, spread=0.4))
     assert train("cifar100", RUN, FLAGS, "--max-steps 2")["options"]["head"] == "fresh"
     assert weight_gap(RUN, Path("fresh")) == 0
+
+
+@pytest.mark.parametrize("flag", ["--label-smoothing 0.2", "--optimizer sgd", "--weight-decay 0"])
+def test_a_flag_of_the_fine_tuning_is_not_left_idle(flag, monkeypatch):
+    monkeypatch.setitem(script("cifar100").RECIPES["transfer"], "min_steps", 1)
+    assert train("cifar100", RUN, FLAGS, flag)["options"]["head"] == "first"
 
 
 def test_a_run_that_replaces_a_similar_one_fits_its_own_head():
