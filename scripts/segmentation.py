@@ -84,7 +84,7 @@ from torch.utils.data import DataLoader
 
 from common import Accelerator, pretrained, training
 from common.augment import move_masks, preprocess
-from common.data import Split, load_segmentation
+from common.data import Data, Split, load_segmentation
 from common.metrics import IGNORE, SegmentationMetrics
 from common.optim import build_optimizer, build_scheduler
 from common.small_maps import use_matmul_convolutions
@@ -156,13 +156,8 @@ def main(args: Namespace) -> None:
         backbone_lr_scale="a backbone" if args.model == "unet" else None,
     )
 
-    data = load_segmentation(args)
+    data = load_segmentation(args, adapt=partial(adapt_recipe, args))
     spec = data.spec  # the classes and the image size
-    if args.recipe == "transfer":
-        options.adapt(args, {"crop": min(1, max(args.crop, round(SHORTEST_CROP / max(spec["image_size"]), 2)))})
-        chooses_training = not {"model", "pretrained", "backbone_lr_scale", "optimizer", "lr"}.isdisjoint(args.given)
-        if not chooses_training and len(data.train) < FEW_IMAGES:
-            options.adapt(args, DECODER_ONLY)
     # A sample's key moves its image and its mask alike, and finds the mask at its own size.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
     balance = None
@@ -224,7 +219,17 @@ def evaluate(
     return metrics.result()
 
 
-# The other recipes' models and losses.
+# The other recipes' settings, models and losses.
+
+
+def adapt_recipe(args: Namespace, data: Data) -> None:
+    if args.recipe != "transfer":
+        return
+    least_crop = round(SHORTEST_CROP / max(data.spec["image_size"]), 2)
+    options.adapt(args, {"crop": min(1, max(args.crop, least_crop))})
+    chooses_training = not {"model", "pretrained", "backbone_lr_scale", "optimizer", "lr"}.isdisjoint(args.given)
+    if not chooses_training and len(data.train) < FEW_IMAGES:
+        options.adapt(args, DECODER_ONLY)
 
 
 class BackboneNet(nn.Module):

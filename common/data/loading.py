@@ -32,9 +32,10 @@ def load_images(args: Namespace, channels: int, synthetic_classes: int) -> Data:
     return _load(args, "classification", lambda options: _images(options, channels, synthetic_classes))
 
 
-def load_segmentation(args: Namespace) -> Data:
+def load_segmentation(args: Namespace, adapt: Callable[[Data], None] | None = None) -> Data:
+    """`adapt` may suit `args` to the data, before --check-data draws it."""
     _check_normalisation(args, 3)
-    return _load(args, "segmentation", _masks)
+    return _load(args, "segmentation", _masks, adapt)
 
 
 def load_table(args: Namespace) -> Data:
@@ -145,7 +146,9 @@ def _raise_doubts(options: ReadOptions, record: dict[str, Any]) -> None:
         warn(note)
 
 
-def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> Data:
+def _load(
+    args: Namespace, task: str, read: Callable[[ReadOptions], Stored], adapt: Callable[[Data], None] | None = None
+) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
     options = ReadOptions.of(args, getattr(args, "_table_spec", None), earlier_spec=getattr(args, "_image_spec", None))
     run = getattr(args, "_continued", None)
@@ -168,6 +171,8 @@ def _load(args: Namespace, task: str, read: Callable[[ReadOptions], Stored]) -> 
     if folder:
         described, data.seen_before = on_main(lambda: (read_json(folder / "data.json"), noted_hashes(folder)))
         data.summary = described if "splits" in described else data.summary
+    if adapt:
+        adapt(data)
     if getattr(args, "check_data", False):
         on_main(lambda: _write_check(data, args))
         raise SystemExit(0)

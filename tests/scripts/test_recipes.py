@@ -86,6 +86,14 @@ def test_a_small_set_trains_only_the_decoder_on_whole_small_images(tmp_path, mon
     assert patches.equal(weights["patch_embed.proj.weight"]) == is_frozen and outcome["options"]["crop"] == 1
 
 
+def test_check_data_draws_the_crops_that_the_run_takes(tmp_path, monkeypatch):
+    crops = []
+    monkeypatch.setattr("common.data.preview.draw", lambda _, args: crops.append(args.crop) or b"")
+    with pytest.raises(SystemExit, match="^0$"):
+        train("segmentation", tmp_path, "--recipe transfer --pretrained none --check-data")
+    assert crops == [1]
+
+
 def test_muon_sgd_moves_a_kernel_by_an_orthogonalised_step_and_the_rest_by_sgd():
     torch.manual_seed(0)
     layer = nn.Conv2d(3, 5, 2)
