@@ -106,36 +106,24 @@ class Table:
 
 
 def read_whole(path: Path, wanted: list[str], encoding: str | None) -> Table:
-    with as_user_error(path):
-        if path.suffix.lower() == ".parquet":
-            chunks = [Table.of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path), wanted)]
-        else:
-            with open_text(path, encoding) as file:
-                found = find_header(file, path, wanted)
-                clean = read_clean(file, path, *found)
-                chunks = [clean] if clean else list(read_delimited(file, path, *found))
-    if not (chunks and len(chunks[0].lines)):
+    if not (chunks := list(read_chunks(path, wanted, encoding, fits_in_memory=True))):
         raise UserError(f"{path} has a header and no rows.")
     return Table.joined(chunks)
 
 
-def read_chunks(path: Path, wanted: list[str], encoding: str | None = None) -> Iterator[Table]:
+def read_chunks(path: Path, wanted: list[str], encoding: str | None, fits_in_memory: bool = False) -> Iterator[Table]:
     """The header is the row that has the `wanted` names."""
-    with as_user_error(path):
-        if path.suffix.lower() != ".parquet":
-            with open_text(path, encoding) as file:
-                yield from read_delimited(file, path, *find_header(file, path, wanted))
-            return
-        done = 0
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
-            yield Table.of_arrow(pa.table(batch), str(path), wanted, first_row=done + 1)
-            done += len(batch)
-
-
-@contextlib.contextmanager
-def as_user_error(path: Path) -> Iterator[None]:
     try:
-        yield
+        if path.suffix.lower() == ".parquet":
+            done = 0
+            for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
+                yield Table.of_arrow(pa.table(batch), str(path), wanted, first_row=done + 1)
+                done += len(batch)
+            return
+        with open_text(path, encoding) as file:
+            found = find_header(file, path, wanted)
+            clean = fits_in_memory and read_clean(file, path, *found)
+            yield from [clean] if clean else read_delimited(file, path, *found)
     except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
         raise UserError(f"cannot read {path} as a table: {str(error)[:300]}") from None
 

@@ -141,11 +141,8 @@ class Typing:
 
 
 def scale(name: str, values: np.ndarray) -> Column:
-    gaps = np.isnan(values)
-    count = len(values) - gaps.sum()
-    mean = np.where(gaps, 0, values).sum() / count
-    deviation = np.sqrt(np.where(gaps, 0, (mean - values) ** 2).sum() / count) if varies(values) else 1.0
-    return {"name": name, "mean": float(mean), "std": float(deviation)}
+    deviation = np.nanstd(values) if varies(values) else 1.0
+    return {"name": name, "mean": float(np.nanmean(values)), "std": float(deviation)}
 
 
 def varies(values: np.ndarray) -> bool:

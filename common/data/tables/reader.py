@@ -1,5 +1,6 @@
 """A table, or a folder of them, into the cache, scaled by the training rows."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from common.accelerator import Progress, say
+from common.accelerator import say
 from common.data import decisions, folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
@@ -18,7 +19,7 @@ from common.data.tables import cells, columns, doubts, grouping, numbers
 from common.data.tables.columns import Column, Values, features
 from common.errors import UserError, a_few, refuse_if_any
 
-TOTALS = r"(?:grand |sub)?totals?:?|sum|summe|gesamt"
+TOTALS = re.compile(r"(?:grand |sub)?totals?:?|sum|summe|gesamt")
 MOST_NOTES = 8
 LINE = " line"
 KEY = " key"
@@ -45,10 +46,7 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     order = key[1]["name"] if key and key[0] == "order" else None
     kinds = spec["columns"] if spec else column_kinds(parts, options, order, notes)
     splits = typed_splits(parts, [*kinds, target_kind], key and key[1], writer)
-    refuse_if_any(
-        problems,
-        "fix these cells, or pass --missing COLUMN=VALUE, --categorical COLUMN or --drop COLUMN:",
-    )
+    refuse_if_any(problems, "fix these cells, or pass --missing COLUMN=VALUE, --categorical COLUMN or --drop COLUMN:")
     traits = {
         split: traits_of(typed, kinds, target, key) if split == "train" else {} for split, typed in splits.items()
     }
@@ -168,19 +166,15 @@ def typed_splits(
 ) -> dict[str, Typed]:
     """The last of `kinds` is the target."""
     pieces: dict[str, list[Typed]] = {}
-    progress = Progress(len(parts) * len(kinds), unit="column")
     for split, typing in parts:
         table = typing.table
         target = kinds[-1]["name"]
-        typed = {}
         if absent := [kind["name"] for kind in kinds if kind["name"] not in table.columns]:
             raise UserError(f"{table.origin} has no column {a_few(absent)}.")
-        if pd.Series([cells.key(next(iter(table.columns.values()))[-1].as_py())]).str.fullmatch(TOTALS).any():
+        first_column = next(iter(table.columns.values()))
+        if TOTALS.fullmatch(cells.key(first_column[-1].as_py())):
             typing.problems.append(f"{table.origin}, line {table.lines[-1]}: a row of totals is not a sample")
-        for kind in kinds:
-            typed[kind["name"]] = typing.read(kind)
-            progress.advance()
-            progress.status("reading")
+        typed = {kind["name"]: typing.read(kind) for kind in kinds}
         typed[""] = np.arange(len(table.lines))
         typed[LINE] = table.lines
         if key and split == "train":
@@ -190,13 +184,10 @@ def typed_splits(
             typed = {name: values[~unlabelled] for name, values in typed.items()}
         if not unlabelled.all():
             pieces.setdefault(split, []).append(typed)
-    progress.close()
     return {split: {name: joined([each[name] for each in some]) for name in some[0]} for split, some in pieces.items()}
 
 
 def joined(pieces: list[Values]) -> Values:
-    if len(pieces) == 1:
-        return pieces[0]
     return union_categoricals(pieces) if isinstance(pieces[0], pd.Categorical) else np.concatenate(pieces)
 
 
