@@ -21,7 +21,8 @@ OWN_DATA_RECIPES = ("transfer", "table", "fast")  # the first that a script has
 DOUBTS = """
     sentinels wild-target row-numbers drift overlap stray-ids instances ignored-pixels several-labels gap-labels
     label-case
-"""
+""".split()
+ACCEPT_HELP = f"the doubted data is as it seems: {', '.join(DOUBTS)}"
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -86,6 +87,7 @@ class Parser(argparse.ArgumentParser):
         self._file = str(Path(script).absolute())
         self._default_recipe = "reference" if "reference" in self.recipes else next(iter(self.recipes))
         self._topics: dict[str, Any] = {}
+        self._flags: list[argparse.Action] = []
         self._bookkeeping: list[argparse.Action] = []  # the flags that do not shape the run
 
         add = partial(self.flag, topic="the run")
@@ -157,10 +159,9 @@ class Parser(argparse.ArgumentParser):
             self._topics[topic] = self.add_argument_group(topic)
         action = self._topics[topic].add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
         self.fallbacks[action.dest] = default
+        self._flags.append(action)
         if not shapes_run:
             self._bookkeeping.append(action)
-        if shown := self.recipes[self._default_recipe].get(action.dest, default):
-            action.help = f"{help} ({self._default_recipe}: {shown})"
 
     def clipping_flag(self) -> None:
         self.flag("--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation")
@@ -243,10 +244,10 @@ class Parser(argparse.ArgumentParser):
         add(
             "--accept",
             [],
-            "the doubted data is as it seems",
+            ACCEPT_HELP,
             nargs="+",
             action="extend",
-            choices=DOUBTS.split(),
+            choices=DOUBTS,
             metavar="NAME",
         )
         add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
@@ -271,9 +272,27 @@ class Parser(argparse.ArgumentParser):
             return self._default_recipe
         return next((name for name in OWN_DATA_RECIPES if name in self.recipes), self._default_recipe)
 
+    def _show_defaults(self, words: list[str]) -> None:
+        """Those of the recipe that the other flags choose."""
+        choosing = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        choosing.add_argument("--recipe", nargs="?")
+        choosing.add_argument("--data", nargs="?")
+        chosen, _ = choosing.parse_known_args(words)
+        name = chosen.recipe if chosen.recipe in self.recipes else self._recipe_for(chosen.data)
+        values = self.fallbacks | self.recipes[name]
+        unshown = ["recipe", "data"] if chosen.data else ["recipe"]
+        if values.get("pretrained"):  # the weights set these
+            unshown += ["model", "mean", "std"]
+        for action in self._flags:
+            if values[action.dest] and action.dest not in unshown:
+                action.help = f"{action.help} ({name}: {values[action.dest]})"
+        self.epilog = f"A recipe may adapt its values to the data's size. {self.epilog}"
+
     def resolve(self, argv: Sequence[str]) -> argparse.Namespace:
         spellings = {name.replace("_", "-"): name for name in self._option_string_actions}
         words = [re.sub(r"^--[\w-]+", lambda m: spellings.get(m[0].replace("_", "-"), m[0]), word) for word in argv]
+        if not {"-h", "--help"}.isdisjoint(words):
+            self._show_defaults(words)
         parsed = vars(self.parse_args(words))
         # `add_argument` brings defaults of its own, which must yield to the recipe.
         typed = [self._option_string_actions.get(word.split("=")[0]) for word in words]

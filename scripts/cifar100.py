@@ -84,7 +84,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     add = partial(parser.flag, topic="model")
     add("--model", "resnet50", f"{', '.join(MODELS)}, or any of timm's; follows --pretrained", metavar="NAME")
     add("--small-stem", False, "a 3×3 first convolution and no pooling, for small images", action="store_true")
-    add("--head", "fresh", "fit the last layer to frozen features first, or only", choices=["fresh", "first", "only"])
+    heads = ["fresh", "first", "only"]
+    add("--head", "fresh", "fit the last layer to frozen features first, or only; few photos decide", choices=heads)
     add("--head-lr-scale", 1.0, "the last layer's learning rate, as a multiple of --lr", type=options.AMOUNT)
     add = partial(parser.flag, topic="augmentation", action=BooleanOptionalAction)
     add("--flip-in-turn", False, "mirror each image in every other epoch")

@@ -16,7 +16,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("run_dir", type=Path, help="a training run's output folder")
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE.onnx")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
     parser.add_argument("--best", action="store_true", help="use the best weights by validation score, not the last")
     parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
     parser.add_argument("--overwrite", action="store_true", help="replace a file that is no earlier export")

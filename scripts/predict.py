@@ -33,7 +33,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument(
         "--encoding", type=options.encoding, metavar="NAME", help="if not Unicode; by default the run's"
     )
-    parser.add_argument("--accept", nargs="+", default=[], metavar="NAME", help="the doubted data is as it seems")
+    doubts = "the doubted data is as it seems: drift, sentinels"
+    parser.add_argument("--accept", nargs="+", default=[], metavar="NAME", help=doubts)
     return parser.parse_args(argv)
 
 

@@ -16,7 +16,7 @@ from common import options
 
 def parse_args(argv: Sequence[str]) -> Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("run_dir", type=Path, help="a training run's output folder")
     parser.add_argument("--data", required=True, metavar="SOURCE", help="as for training")
@@ -27,15 +27,19 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     parser.add_argument("--allow-changed-model", action="store_true", help="go on although the model was edited")
     parser.add_argument("--overwrite", action="store_true", help="replace files that are no earlier scores")
     reading = parser.add_argument_group("as in training, and by default the run's", argument_default=argparse.SUPPRESS)
-    for name in "--images", "--masks", "--image-column", "--label-column", "--target":
-        reading.add_argument(name)
-    for name in "--labels", "--missing":
-        reading.add_argument(name, nargs="+")
-    reading.add_argument("--mask-threshold", type=options.COUNT)
-    reading.add_argument("--ignore-index", type=options.number(int, 0, 65535))
-    reading.add_argument("--decimal", choices=[".", ","], metavar="MARK")
-    reading.add_argument("--encoding", type=options.encoding)
-    reading.add_argument("--accept", nargs="+", metavar="NAME")
+    add = reading.add_argument
+    add("--labels", nargs="+", metavar="FILE", help="tables of file names and labels; the run's only on its own data")
+    add("--image-column", metavar="NAME", help="the images' column in Hub or Parquet data")
+    add("--label-column", metavar="NAME", help="the labels' or masks' column")
+    add("--images", metavar="PATTERN", help="paths under --data, such as 'photos/{split}/{id}.jpg'")
+    add("--masks", metavar="PATTERN", help="likewise, such as 'gt/{split}/{id}_labels.png'")
+    add("--mask-threshold", type=options.COUNT, metavar="N", help="mask values from N up are the foreground")
+    add("--ignore-index", type=options.number(int, 0, 65535), metavar="N", help="the mask id of unlabelled pixels")
+    add("--target", metavar="COLUMN", help="the column of true values")
+    add("--missing", nargs="+", metavar="VALUE", help="values that stand for a gap: VALUE, or COLUMN=VALUE")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, . or , if in doubt")
+    add("--encoding", type=options.encoding, metavar="NAME", help="of text files that are not Unicode, such as cp1252")
+    add("--accept", nargs="+", choices=options.DOUBTS, metavar="NAME", help=options.ACCEPT_HELP)
     return parser.parse_args(argv)
 
 
