@@ -234,12 +234,7 @@ class Parser(argparse.ArgumentParser):
             type=encoding,
             metavar="NAME",
         )
-        add(
-            "--group-by",
-            None,
-            "a column or a regular expression on file names, or 'none': see docs/data.md",
-            metavar="X",
-        )
+        add("--group-by", None, "hold out whole groups: a column, a regex on file names, or 'none'", metavar="X")
         add("--fold", None, "hold out fold I of K", type=fold, metavar="I/K")
         add(
             "--accept",
