@@ -25,6 +25,7 @@ from helpers import (
     refusal,
     results,
     run,
+    script,
     script_file,
     train,
     wait_until,
@@ -77,6 +78,18 @@ def test_help_and_typos_are_answered_before_the_slow_imports(name, flag, status)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status and "usage:" in done.stdout + done.stderr
     assert "argparse" in imported and not imported & {"torch", "numpy", "accelerate"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [("", "reference: 0.001"), ("--data photos", "transfer: 0.0003"), ("--data photos --recipe=fast", "fast: 0.01")],
+)
+def test_help_shows_the_defaults_of_the_recipe_that_the_other_flags_choose(flags, rate, capsys):
+    with pytest.raises(SystemExit, match="^0$"):
+        script("cifar100").parse_args(["--help", *flags.split()])
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"peak learning rate ({rate})" in text and "as it seems: sentinels," in text
+    assert "(transfer: resnet50)" not in text
 
 
 @pytest.mark.parametrize(
@@ -214,7 +227,7 @@ def test_a_wheel_runs_outside_the_checkout_and_copies_out_its_scripts(tmp_path):
     shutil.rmtree(source)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     where = run([sys.executable, "-c", "import common.scripts as s; print(s.__file__)"], tmp_path / "log", **outside)
-    assert where.startswith(str(site))
+    assert where.startswith(str(site)) and (site / "common/py.typed").exists()
     run(launch_command(2, "-m common.scripts.regression --max-steps 3"), tmp_path / "log", **outside)
     assert [results(folder)["world_size"] for folder in tmp_path.glob("runs/regression-*")] == [2]
 
