@@ -100,6 +100,10 @@ def test_roboflows_one_hot_tables_need_no_flag():
     data = photos()
     assert data.spec["classes"] == ["Blue", "Dark red"]
     assert [each.arrays["targets"].tolist() for each in (data.train, *data.evaluation)] == [[0, 1, 0, 1]] * 2
+    Path("photos/valid/_classes.csv").write_text("\n".join([f"{lines[0]},notes", *(f"{x}," for x in lines[1:])]))
+    assert photos().evaluation[0].arrays["targets"].tolist() == [0, 1, 0, 1]
+    Path("photos/valid/_classes.csv").write_text("\n".join([f"{lines[0]},notes", *(f"{x},ok" for x in lines[1:])]))
+    assert "remove the other columns" in refusal(photos)
     Path("photos/valid/_classes.csv").write_text("\n".join([*lines[:-1], "5.png, 1, 1, 0"]))
     assert "line 7: it marks several classes" in refusal(photos)
 

@@ -234,9 +234,13 @@ def label_rows(
     if label_column or usual:
         labels = columns[cells.key(label_column or usual[0])]
     else:
-        labels = one_hot_labels({spelt: columns[key] for spelt in whole.header if (key := cells.key(spelt)) in others})
+        filled = [name for name in others if columns[name].str.strip().ne("").any()] or others
+        labels = one_hot_labels({spelt: columns[key] for spelt in whole.header if (key := cells.key(spelt)) in filled})
         if labels is None:
-            raise UserError(f"cannot tell the labels in {table}: set --label-column to one of {a_few(others)}.")
+            raise UserError(
+                f"cannot tell the labels in {table}. If one of {a_few(others)} holds them, name it with "
+                "--label-column. If each class has a column of 0 and 1, remove the other columns."
+            )
         if (several := labels.str.contains("\n")).any():
             raise UserError(f"{table}, line {whole.lines[several.argmax()]}: it marks several classes. {ONE_CLASS}")
     gaps = numbers.is_missing(labels)
