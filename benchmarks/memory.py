@@ -12,18 +12,20 @@ from watch import ROOT, launcher, watch
 from common.tools import table
 
 CLASSES, IMAGES_PER_CLASS = 100, 600
+ORIGINALS = 100  # in a class. Equal images stay on one side of the hold-out, so it needs several.
 SHORT_RUN = "--recipe reference --model compact --batch-size 16 --max-steps 20 --limit-eval 32"
 
 
 def grow_folder(root: Path, scale: int) -> None:
-    """Links to one generated 32×32 PNG per class: each is still opened and decoded, and they take no room."""
+    """Links to a few generated 32×32 PNGs per class: each is still opened and decoded, and they take no room."""
     for label in range(CLASSES):
-        first = root / f"class-{label}" / "0.png"
-        if not first.exists():
-            first.parent.mkdir(parents=True)
-            Image.fromarray(np.random.default_rng(label).integers(0, 64, (32, 32, 3), dtype=np.uint8)).save(first)
-        for index in range(len(os.listdir(first.parent)), scale * IMAGES_PER_CLASS):
-            first.with_stem(str(index)).hardlink_to(first)
+        (folder := root / f"class-{label}").mkdir(parents=True, exist_ok=True)
+        rng = np.random.default_rng(label)
+        for index in range(len(os.listdir(folder)), scale * IMAGES_PER_CLASS):
+            if index < ORIGINALS:
+                Image.fromarray(rng.integers(0, 64, (32, 32, 3), dtype=np.uint8)).save(folder / f"{index}.png")
+            else:
+                (folder / f"{index}.png").hardlink_to(folder / f"{index % ORIGINALS}.png")
 
 
 def main() -> None:
