@@ -15,7 +15,8 @@ from common.augment import preprocess
 from common.data import Split
 from common.errors import UserError
 
-IMAGES_AT_ONCE = 8  # the same on any number of processes, so that they round alike
+# The same on any number of processes, so that they round alike. More would fault their memory in at each pass.
+IMAGES_AT_ONCE = 4
 FOLDS = 5
 PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)  # per sample, of the features' mean variance
 SHARPNESSES = torch.logspace(0, 3, 61, dtype=torch.float64)
