@@ -60,8 +60,9 @@ def closing_lines(folder: Path, results: Row) -> str:
     if splits := [split for split in results["scored_at_step"] if results.get(split)]:
         lines += [score_lines(results, splits), ""]
     source = f"on {results['data']} " if "data" in results else ""
+    steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
     lines.append(
-        f"Trained {source}for {results['steps']:,} steps in {results['train_seconds']:,.1f} s "
+        f"Trained {source}for {steps} in {results['train_seconds']:,.1f} s "
         f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {folder}"
     )
     if "closing_note" in results:
