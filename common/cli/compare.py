@@ -5,7 +5,7 @@ import json
 import re
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.accelerator import cell, formats, table
 from common.errors import refuse_if_any, warn
@@ -13,39 +13,60 @@ from common.errors import refuse_if_any, warn
 Values = dict[str, Any]
 
 
+class Run(NamedTuple):
+    options: Values
+    outcome: Values
+    asked: Values  # what the command had asked for, in the place of adapted options
+
+
 def compare(folders: list[Path]) -> None:
-    runs = {}
-    asked = {}
+    tasks: dict[str | None, dict[Path, Run]] = {}
     problems = []
-    for folder in folders:
+    for folder in (each for named in folders for each in runs_in(named)):
         if folder.is_file() or ((folder / "data.png").exists() and not (folder / "model.json").exists()):
             warn(f"{folder} is no training run, so it is left out.")
             continue
         try:
-            options, outcome, asked[folder] = read(folder)
-            runs[folder] = options, outcome
+            run = read(folder)
+            tasks.setdefault(task_of(folder), {})[folder] = run
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             problems.append(f"{folder}: {getattr(error, 'strerror', None) or 'its files are damaged, or are not ours'}")
-    everyones = [options for options, _ in runs.values()]
+    if tasks:
+        print("\n\n".join(map(side_by_side, tasks.values())))
+    refuse_if_any(problems, "these have no readable results.json or model.json:")
+
+
+def side_by_side(runs: dict[Path, Run]) -> str:
+    everyones = [run.options for run in runs.values()]
     # A flag that is off equals one that an older run did not know.
     all_names = dict.fromkeys(name for options in everyones for name in options)
     names = [name for name in all_names if len({repr(options.get(name) or 0) for options in everyones}) > 1]
     rows = [
-        {"run": folder, **{name: shown(options.get(name)) for name in names}, **outcome}
-        for folder, (options, outcome) in runs.items()
+        {"run": folder, **{name: shown(run.options.get(name)) for name in names}, **run.outcome}
+        for folder, run in runs.items()
     ]
-    if rows:
-        print(table(rows))
     # What a run has adapted to its data may differ from fold to fold.
-    commands = [row | {name: shown(value) for name, value in asked[row["run"]].items()} for row in rows]
+    commands = [row | {name: shown(value) for name, value in runs[row["run"]].asked.items()} for row in rows]
     shaping = [name for name in names if len({each[name] for each in commands}) > 1 and name not in ("seed", "fold")]
     if means := over_repeats(commands, shaping):
-        print(f"\nMean ± standard deviation of finished runs that differ only in seed or fold:\n{table(means)}")
-    refuse_if_any(problems, "these have no readable results.json or model.json:")
+        heading = "Mean ± standard deviation of finished runs that differ only in seed or fold:"
+        return f"{table(rows)}\n\n{heading}\n{table(means)}"
+    return table(rows)
 
 
-def read(folder: Path) -> tuple[Values, Values, Values]:
-    """The options, the outcome, and what the command had asked for in the place of adapted options."""
+def runs_in(folder: Path) -> list[Path]:
+    """A folder of runs, such as a sweep's, stands for them."""
+    if (folder / "model.json").exists():
+        return [folder]
+    return sorted(file.parent for file in folder.glob("*/model.json")) or [folder]
+
+
+def task_of(folder: Path) -> str | None:
+    file = folder / "model.json"
+    return json.loads(file.read_bytes()).get("task") if file.exists() else None
+
+
+def read(folder: Path) -> Run:
     finished = (folder / "results.json").exists()
     record = json.loads((folder / ("results.json" if finished else "model.json")).read_bytes())
     splits = {name: record[name] for name in ("validation", "test", "scores") if name in record}
@@ -68,7 +89,7 @@ def read(folder: Path) -> tuple[Values, Values, Values]:
     if isinstance(arguments := record["options"].get("arguments"), list):
         more["arguments"] = re.sub(r"--seed \S+ ?", "", " ".join(arguments)).strip()
     options = {name: x for name, x in record["options"].items() if name != "pretrained_checksum"} | more
-    return options, outcome, record.get("asked", {})
+    return Run(options, outcome, record.get("asked", {}))
 
 
 def over_repeats(rows: list[Values], names: list[str]) -> list[Values]:

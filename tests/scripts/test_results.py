@@ -267,6 +267,15 @@ def test_compare_gives_the_mean_over_seeds_and_passes_over_a_check_of_the_data(r
     assert f"{np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f}" in means and len(means.strip().splitlines()) == 2
 
 
+def test_compare_looks_into_a_folder_of_runs_and_gives_each_task_a_table(root, tmp_path, capsys):
+    for name in "fashion_mnist", "regression":
+        shutil.copytree(root / name, tmp_path / name)
+    compare([tmp_path])
+    images, rows = capsys.readouterr().out.split("\n\n")
+    assert str(tmp_path / "fashion_mnist") in images and "accuracy" in images and "rmse" not in images
+    assert str(tmp_path / "regression") in rows and "rmse" in rows
+
+
 def test_compare_joins_folds_that_have_adapted_an_option_each(tmp_path, capsys):
     noise = np.random.default_rng(0).normal(size=(40, 2))
     np.savetxt(tmp_path / "t.csv", noise @ [[1, 1], [0, 1]], delimiter=",", header="x,y", comments="")
