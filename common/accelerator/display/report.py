@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
@@ -36,8 +37,9 @@ def as_png(draw: Callable[[Figure], None], width: float, height: float) -> bytes
     """The size is in hundreds of pixels."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(figure := Figure(figsize=(width, height), layout="constrained"))
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=100, metadata={"Software": "ddp-recipes"})
+        draw(figure := Figure(figsize=(width, height), dpi=100, layout="constrained"))
+        # `savefig` would draw it twice.
+        FigureCanvasAgg(figure).print_png(picture := io.BytesIO(), metadata={"Software": "ddp-recipes"})
     return picture.getvalue()
 
 
