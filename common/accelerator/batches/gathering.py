@@ -9,7 +9,7 @@ from accelerate.utils import honor_type
 from torch import Tensor
 
 from ..errors import UserError
-from ..processes.exchange import exchange, exchange_with_flags
+from ..processes.exchange import exchange
 from .micro_batches import MicroBatch
 
 
@@ -28,9 +28,7 @@ def gather(
     part = micro_batch.slice
     indices = hash(tuple(micro_batch.batch)) if isinstance(micro_batch.batch[0], int) else 0
     source = Source(len(part.offsets), part.unique, indices)
-    long = [each for each in leaves(value) if may_be_repeated(each, batch_size, source)]
-    flags = [(each == each[:1]).all() for each in long]
-    everyone, all_flags = exchange_with_flags(("gather", value, source), flags)
+    everyone = exchange(("gather", value, source))
     if any(not isinstance(each, tuple) or each[0] != "gather" for each in everyone):
         raise UserError("the processes are out of step: only some of them gather here. Evaluate on all of them.")
     _, values, sources = zip(*everyone)
@@ -42,28 +40,24 @@ def gather(
     if step_evaluates or (step_evaluates is not None and not torch.is_grad_enabled()):
         refuse_other_data(values, sources, bool(step_evaluates))
 
-    repeated = set()
-    for theirs, their_source, their_flags in zip(values, sources, all_flags):
-        long = [each for each in leaves(theirs) if may_be_repeated(each, batch_size, their_source)]
-        repeated |= {id(each) for each, rows_are_equal in zip(long, their_flags) if rows_are_equal}
-    if len(values) == 1 and source.unique == source.samples and not repeated:
+    joiner = Joiner(sources, batch_size)
+    is_whole = len(values) == 1 and source.unique == source.samples
+    if is_whole and not any(joiner.is_repeated(each, source) for each in leaves(value)):
         return value
-    joiner = Joiner(sources, repeated)
     return joiner.rows(values) if as_objects else joiner.join(values)
 
 
-def may_be_repeated(value: Any, batch_size: int | None, source: Source) -> bool:
-    """`loss.repeat(batch_size)` stands for one row per sample, as it does in Accelerate."""
-    is_float_tensor = isinstance(value, Tensor) and value.is_floating_point()
-    return is_float_tensor and value.shape[:1] == (batch_size,) != (source.samples,)
-
-
-class Joiner:
+class Joiner(NamedTuple):
     """Joins what the processes have computed from their micro-batches."""
 
-    def __init__(self, sources: tuple[Source, ...], repeated: set[int]) -> None:
-        self.sources = sources
-        self.repeated = repeated
+    sources: tuple[Source, ...]
+    batch_size: int | None
+
+    def is_repeated(self, value: Any, source: Source) -> bool:
+        """`loss.repeat(batch_size)` stands for one row per sample, as it does in Accelerate."""
+        is_float_tensor = isinstance(value, Tensor) and value.is_floating_point()
+        is_too_long = is_float_tensor and value.shape[:1] == (self.batch_size,) != (source.samples,)
+        return is_too_long and bool((value == value[:1]).all())
 
     def join(self, values: tuple[Any, ...]) -> Any:
         first = values[0]
@@ -98,7 +92,7 @@ class Joiner:
         if isinstance(column, Mapping):
             return all(self.fits(each, source) for each in column.values())
         shape = (len(column),) if isinstance(column, list | tuple) else getattr(column, "shape", ())
-        return id(column) in self.repeated or shape[:1] in ((), (source.samples,))
+        return shape[:1] in ((), (source.samples,)) or self.is_repeated(column, source)
 
     def rows(self, values: tuple[Any, ...]) -> Any:
         first = values[0]
@@ -118,7 +112,7 @@ class Joiner:
 
     def unique_rows(self, value: Any, source: Source) -> Any:
         """Without the samples that were fed only to fill a micro-batch."""
-        if id(value) in self.repeated:
+        if self.is_repeated(value, source):
             return value[:1].expand(source.unique, *value.shape[1:])
         if isinstance(value, Tensor | np.ndarray):
             value = value if value.ndim else value[None]

@@ -46,48 +46,36 @@ class Filler(pickle.Unpickler):
         return self.block[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def exchange(value: Any) -> list[Any]:
-    """Every process's value, by rank."""
-    return exchange_with_flags(value, [])[0]
-
-
 def collectives() -> int:
     """How many this process has begun, the script's own included."""
     world: Any = dist.group.WORLD
     return world._get_sequence_number_for_group() if world else 0  # private: nothing else counts them
 
 
-def exchange_with_flags(value: Any, flags: list[Tensor]) -> tuple[list[Any], list[list[bool]]]:
-    """`flags` are booleans that the device may still be computing. They reach the host with the header."""
+def exchange(value: Any) -> list[Any]:
+    """Every process's value, by rank."""
     state = PartialState()
     if state.num_processes == 1:
-        return [value], [[bool(flag) for flag in flags]]
+        return [value]
     device = torch.device(state.device.type)
     file = io.BytesIO()
     outline = Outline(file, device)
     outline.dump(value)
 
-    sizes = torch.tensor([len(flags), file.tell(), outline.block_bytes])
+    sizes = torch.tensor([file.tell(), outline.block_bytes])
     text = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-    flag_bytes = [upload(flag, device).view(1).to(torch.uint8) for flag in flags]
-    message = torch.cat([upload(sizes.view(torch.uint8), device), *flag_bytes, upload(text, device)])
+    message = upload(torch.cat([sizes.view(torch.uint8), text]), device)
     received = all_gather(message[:HEADER_BYTES], HEADER_BYTES).cpu()
-    all_sizes = received[:, : sizes.nbytes].clone().view(sizes.dtype).tolist()
-    longest = sizes.nbytes + max(flag_count + text_bytes for flag_count, text_bytes, _ in all_sizes)
-    if longest > HEADER_BYTES:  # many objects that are no tensors
-        received = all_gather(message, longest).cpu()
+    text_bytes, block_bytes = received[:, : sizes.nbytes].clone().view(sizes.dtype).amax(0).tolist()
+    if sizes.nbytes + text_bytes > HEADER_BYTES:  # many objects that are no tensors
+        received = all_gather(message, sizes.nbytes + text_bytes).cpu()
 
-    block = torch.zeros(max(block_bytes for *_, block_bytes in all_sizes), dtype=torch.uint8, device=device)
+    block = torch.zeros(block_bytes, dtype=torch.uint8, device=device)
     for start, piece in outline.pieces:
         block[start : start + piece.nbytes].view(piece.dtype).copy_(piece)
-    blocks = all_gather(block, len(block)) if len(block) else [block] * state.num_processes
-
-    values = []
-    all_flags = []
-    for row, (flag_count, _, _), theirs in zip(received[:, sizes.nbytes :], all_sizes, blocks):
-        all_flags.append(row[:flag_count].bool().tolist())
-        values.append(Filler(row[flag_count:].numpy().tobytes(), theirs).load())
-    return values, all_flags
+    blocks = all_gather(block, block_bytes) if block_bytes else [block] * state.num_processes
+    outlines = received[:, sizes.nbytes :].numpy()
+    return [Filler(each.tobytes(), theirs).load() for each, theirs in zip(outlines, blocks)]
 
 
 def all_gather(ours: Tensor, length: int) -> Tensor:
