@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..processes.exchange import exchange
+from ..saving.checksums import Checksummer
 from .micro_batches import MicroBatch
 
 
@@ -152,8 +153,7 @@ def same_everywhere(value: Any) -> bool:
 
 
 def all_equal(values: Sequence[Any]) -> bool:
-    first, *others = ([comparable(leaf) for leaf in leaves(value)] for value in values)
-    return all(other == first for other in others)
+    return len(set(map(Checksummer().checksum, values))) == 1
 
 
 def leaves(value: Any) -> list[Any]:
@@ -162,13 +162,6 @@ def leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for each in value for leaf in leaves(each)]
     return [value]
-
-
-def comparable(leaf: Any) -> Any:
-    """With ==, NaN included."""
-    if isinstance(leaf, Tensor):
-        leaf = leaf.detach().cpu().double().numpy()
-    return leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf)
 
 
 def refuse_other_data(values: Sequence[Any], sources: Sequence[Source], numbers_too: bool) -> None:
