@@ -45,20 +45,6 @@ class Timing(float):
 
     has_decided = False
 
-    def __gt__(self, other: float) -> bool:
-        Timing.has_decided = True
-        return float(self) > other
-
-    def __lt__(self, other: float) -> bool:
-        Timing.has_decided = True
-        return float(self) < other
-
-    def __ge__(self, other: float) -> bool:
-        return not self < other
-
-    def __le__(self, other: float) -> bool:
-        return not self > other
-
     def __format__(self, _: str = "") -> str:
         """So that no printed number is a timing."""
         return "<time>"
@@ -66,21 +52,19 @@ class Timing(float):
     def __repr__(self) -> str:
         return "<time>"
 
-    def __round__(self, digits: Any = None) -> Any:
-        return super().__round__() if digits is None else Timing(super().__round__(digits))
 
-
-def stays_a_timing(name: str) -> Callable[..., Any]:
+def timing_operation(name: str) -> Callable[..., Any]:
     def method(self: Timing, *others: Any) -> Any:
         result = getattr(float, name)(self, *others)
-        return Timing(result) if isinstance(result, float | int) else result
+        Timing.has_decided |= isinstance(result, bool)
+        return Timing(result) if isinstance(result, float) else result
 
     return method
 
 
-for _operation in "add sub mul truediv floordiv mod pow".split():
-    setattr(Timing, f"__{_operation}__", stays_a_timing(f"__{_operation}__"))
-    setattr(Timing, f"__r{_operation}__", stays_a_timing(f"__r{_operation}__"))
+ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow round".split()
+for _name in *ARITHMETIC, "lt", "le", "gt", "ge":
+    setattr(Timing, f"__{_name}__", timing_operation(f"__{_name}__"))
 
 
 def mark_clocks(is_own_file: Callable[[str], bool], after_downtime: bool) -> None:
