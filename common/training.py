@@ -3,7 +3,6 @@
 It uses only what any script can: the accelerator's public arguments and methods.
 """
 
-import atexit
 import gc
 import math
 import zlib
@@ -72,11 +71,10 @@ def accelerator_arguments(
 def _collect_garbage_less_often() -> None:
     """A full collection walks all of torch's objects, for a fifth of a second, and frees next to nothing.
 
-    Later imports, such as the optimizer's and the report's, would set off four of them, and the exit several more.
+    Later imports, such as the optimizer's and the report's, would set off four of them.
     """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS_PER_FULL)
-    atexit.register(gc.freeze)
 
 
 def loaders(
