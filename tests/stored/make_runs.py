@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from made_data import class_folders, mask_folders, noise, save, stripes
+from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 SAVED = "--epochs 3 --checkpoint-period 1 --keep-checkpoints 9 --log-every 1"
@@ -36,7 +37,14 @@ LATER_RUNS = {
 }
 # Formats 2 and 3 took Cat for cat, and format 2 took NA for no label.
 LABELLED = {"labelled": ("fashion_mnist", f"{BATCHES} --image-size 6 --data frames --labels labels.csv", "frames")}
-RUNS = EARLY_RUNS | LATER_RUNS | LABELLED
+# Each script as format 5 ran it, a forecast on a line, and a head that is fitted to frozen features.
+TRANSFER = "--checkpoint-every-steps 1 --pretrained source --image-size 32 --data photos"
+FORMAT_5_RUNS = {name: LATER_RUNS[name] for name in ("skewed", "frames", "stretched", "fold")} | {
+    "forecast": LATER_RUNS["trend"],
+    "head": ("cifar100", f"{SAVED} {TRANSFER} --head only", "photos"),
+    "head-first": ("cifar100", f"{SAVED} {TRANSFER}", "photos"),
+}
+RUNS = EARLY_RUNS | LATER_RUNS | LABELLED | FORMAT_5_RUNS
 
 
 def call(name, words):
@@ -62,6 +70,14 @@ def write_data():
     Path("skewed.csv").write_text("a,y\n" + "".join(f"{x:.3f},{np.exp(1.5 * x):.4f}\n" for x in amounts))
 
 
+def write_backbone():
+    import timm
+
+    Path("source").mkdir()
+    save_file(timm.create_model("test_convnext").state_dict(), "source/model.safetensors")
+    Path("source/config.json").write_text('{"architecture": "test_convnext"}')
+
+
 def copy_once_saved(*_):
     saved = next(Path("runs").glob("*/checkpoints/step-*"), None)
     if saved and not Path("unfinished").exists():
@@ -77,6 +93,8 @@ if __name__ == "__main__":
     register_optimizer_step_pre_hook(copy_once_saved)
     if name in RUNS:
         script, flags, source = RUNS[name]
+        if "--pretrained" in flags:
+            write_backbone()
         call(script, flags)
         (folder,) = Path("runs").iterdir()
         call("predict", f"{folder} {source} --output predicted")

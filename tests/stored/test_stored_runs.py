@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, checkpoint_steps, logged, predict, refusal, results, rewind, run, script, weight_gap, words
-from make_runs import EARLY_RUNS, LABELLED, LATER_RUNS, RUNS
+from make_runs import EARLY_RUNS, FORMAT_5_RUNS, LABELLED, LATER_RUNS, RUNS
 from PIL import Image
 from safetensors.torch import load_file
 
 import common.data.tables.reader  # noqa: F401
 from common.data import hold_out, load_images
 
-RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6", "70eaa4a"
+RELEASES = "68a976f", "7c92e79", "0f344a8", "1cfced6", "70eaa4a", "7781462"
 QUICK = {("68a976f", "table"), ("7c92e79", "grey"), ("0f344a8", "masks"), ("1cfced6", "three_lines")}
-QUICK |= {("70eaa4a", "trend"), ("70eaa4a", "with_variables")}
+QUICK |= {("70eaa4a", "trend"), ("70eaa4a", "with_variables"), ("7781462", "forecast")}
 ROUNDING = {"photos": 1e-2, "masks": 1e-2}  # Adam and Muon amplify the older releases' other order of sums
 
 
@@ -62,7 +62,8 @@ def contents(path):
     return {file.name: np.asarray(Image.open(file)).tolist() for file in path.glob("*.png")}
 
 
-SHIPPED = cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[1:4:2], LABELLED) + cases(RELEASES[4:], LATER_RUNS)
+SHIPPED = cases(RELEASES[:4], EARLY_RUNS) + cases(RELEASES[1:4:2], LABELLED) + cases(RELEASES[4:5], LATER_RUNS)
+SHIPPED += cases(RELEASES[5:], FORMAT_5_RUNS)
 
 
 @pytest.mark.parametrize(("release", "name"), SHIPPED)
