@@ -15,31 +15,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from . import arguments
+from . import arguments, secrets
 from .batches import gathering
 from .batches.loader import Loader
+from .console import say
 from .display import summary
-from .display.console import say
 from .errors import TWO_STAGES, UserError, banner, refuse_if_any, warn_once
+from .files import as_json, read_json, write_whole
 from .observer import notify
 from .processes import launch
 from .processes.exchange import collectives
 from .processes.group import from_main
-from .record import lookup, secrets
+from .record import lookup
 from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
-from .record.pending import Logged
 from .run.counting import Resumed
 from .run.evaluation import Evaluations
-from .run.position import Length
-from .run.prepared import Prepared
 from .run.run import Phase, Run
 from .saving import frames
-from .saving.files import as_json, read_json, write_whole
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
 from .settings import COUNTS, Arguments, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
+from .steps.pending import Logged
+from .steps.position import Length
+from .steps.prepared import Prepared
 
 STATE_NOTE = "saved_by.json"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from accelerate.utils import DataLoaderConfiguration, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
+from . import secrets
 from .errors import refuse_if_any
 from .processes import launch
 from .processes.exchange import exchange
-from .record import secrets
 from .settings import RANKS, differences
 
 SHARDING = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin torch_tp_plugin parallelism_config"

@@ -14,9 +14,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from . import code, secrets
 from .errors import UserError
-from .record import code, secrets
-from .saving.files import checksum, read_json
+from .files import checksum, read_json
 from .settings import flag_names
 
 FORMAT_VERSION = 5  # of checkpoints, model.json and results.json

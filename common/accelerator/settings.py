@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .record import code, secrets
+from . import code, secrets
 
 RANKS = ("rank", "local_rank")  # launchers put these among a script's options
 NO_PART_OF_A_RUN = (*RANKS, "overwrite", "allow_changed_model")

@@ -12,7 +12,7 @@ from helpers import logged, refusal
 from torch.utils.data import DataLoader
 
 from common import Accelerator
-from common.accelerator.record import secrets
+from common.accelerator import secrets
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 KEY = "Zx81kQ0pLm27"

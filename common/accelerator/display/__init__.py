@@ -1,1 +1,1 @@
-"""What a person sees: progress, summaries and the report."""
+"""What a person sees: a run's first and last lines, and its report."""

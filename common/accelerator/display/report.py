@@ -14,7 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
-from .console import cell, scalars
+from ..console import cell, scalars
 
 STYLE: Any = {
     "text.parse_math": False,  # class names are text, dollar signs and all

@@ -1,15 +1,17 @@
 """A run's first and last lines."""
 
 from pathlib import Path
+from typing import Any
 
 from accelerate import Accelerator
 
 from ..batches.micro_batches import Splitter
+from ..console import cell, scalars, table
 from ..errors import a_few, printable
 from ..processes.machine import bfloat16_hint
-from ..record.metrics_log import Row
 from ..saving.state import TrainingState
-from .console import cell, scalars, table
+
+Row = dict[str, Any]
 
 
 def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Splitter, metadata: Row) -> str:

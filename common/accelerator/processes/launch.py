@@ -20,7 +20,7 @@ from accelerate import Accelerator, PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import InitProcessGroupKwargs
 
-from ..display.console import outlive_readers
+from ..console import outlive_readers
 from ..errors import UserError, refuse_if_any, refused_before_restart, warn_once
 from . import machine
 from .watch import watch

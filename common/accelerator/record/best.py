@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import warn
+from ..files import remove_scratch
 from ..saving import checkpoint
-from ..saving.files import remove_scratch
 from ..saving.state import weights_fingerprint
 from .folder import RunFolder
 from .metrics_log import VALIDATION, MetricsLog, Row

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import formats
+from .. import formats, secrets
 from ..errors import UserError, refuse_if_any, warn
+from ..files import as_json, checksum, read_json, remove_scratch
 from ..saving import checkpoint
-from ..saving.files import as_json, checksum, read_json, remove_scratch
 from ..saving.lock import Lock
-from . import secrets
 from .metrics_log import Row
 from .own_files import OwnFiles
 

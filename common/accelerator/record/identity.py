@@ -11,17 +11,17 @@ import torch
 from accelerate import Accelerator
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from .. import formats
+from .. import code, formats, secrets
 from ..batches import data_sketch
 from ..batches.loader import Loader
 from ..errors import UserError, refuse_if_any, warn
 from ..processes.exchange import exchange
 from ..processes.group import on_main
-from ..run.position import Length
-from ..run.prepared import Prepared
 from ..saving.state import TrainingState
 from ..settings import CONTINUE, Settings, differences
-from . import code, provenance, secrets
+from ..steps.position import Length
+from ..steps.prepared import Prepared
+from . import provenance
 from .folder import ResumePoint
 from .metrics_log import Row, plain
 

@@ -16,14 +16,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .. import formats
-from ..display.console import say
+from .. import code, formats
+from ..console import say
 from ..errors import warn_once
+from ..files import read_json
 from ..saving import checkpoint
-from ..saving.files import read_json
 from ..saving.state import TrainingState
 from ..settings import CONTINUE, Settings
-from . import code, identity
+from . import identity
 from .folder import LOCK_PATIENCE_SECONDS, RunFolder
 from .metrics_log import Row
 

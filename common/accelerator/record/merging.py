@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import UserError
+from ..steps.pending import Logged, Loss, Told
 from .metrics_log import Row, plain
-from .pending import Logged, Loss, Told
 
 TIME_OR_MEMORY = re.compile(
     r"\w*times?|timing|timestamp|s|secs?|seconds?|ms|minutes|hours|took|elapsed|duration|eta|throughput|[fist]ps"

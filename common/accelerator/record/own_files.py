@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import UserError, warn
-from ..saving.files import cannot_write, checksum, writing
+from ..files import cannot_write, checksum, writing
 
 
 class OwnFiles:

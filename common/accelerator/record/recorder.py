@@ -14,27 +14,27 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from .. import formats
+from .. import code, formats, secrets
 from ..batches.loader import Loader
+from ..console import Progress, cell
 from ..display import summary
-from ..display.console import Progress, cell
 from ..errors import UserError, a_few, warn, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import on_main
-from ..run.position import Length
-from ..run.prepared import Prepared
 from ..saving import checkpoint
 from ..saving.outcomes import OutcomeCheck
 from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
 from ..settings import CONTINUE
 from ..steps.losses import TERMS_DISAGREE
-from . import code, identity, lookup, provenance, secrets
+from ..steps.pending import Logged, Told, add_up
+from ..steps.position import Length
+from ..steps.prepared import Prepared
+from . import identity, lookup, provenance
 from .best import BestWeights
 from .folder import ResumePoint, RunFolder
 from .merging import Merger, refuse_unshared
 from .metrics_log import VALIDATION, MetricsLog, Row, Scores
-from .pending import Logged, Told, add_up
 from .saver import Saver
 from .trackers import Trackers
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import formats
 from ..errors import UserError
+from ..files import cannot_write, read_json, remove_scratch, sync
 from ..saving import checkpoint
-from ..saving.files import cannot_write, read_json, remove_scratch, sync
 from .folder import RunFolder
 from .metrics_log import Row
 

@@ -7,12 +7,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .. import formats
+from .. import code, formats
 from ..errors import UserError, a_few, warn
+from ..files import read_json
 from ..saving import checkpoint
-from ..saving.files import read_json
 from ..saving.state import weights_fingerprint
-from . import code, provenance
+from . import provenance
 from .folder import RunFolder
 from .metrics_log import Row
 

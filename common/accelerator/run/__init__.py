@@ -1,1 +1,1 @@
-"""One object for each lifetime: what was prepared, the run, an epoch, an evaluation."""
+"""One object for each lifetime: the run, an epoch, an evaluation."""

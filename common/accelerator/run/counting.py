@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
+from .. import code
 from ..errors import UserError
-from ..record import code
 from ..saving import frames
 
 

@@ -8,7 +8,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,8 +21,10 @@ from ..processes.watch import watch
 from ..saving.packing import AT_BATCH_LOOP
 from ..steps.gradients import has_compiled
 from . import counting
-from .loop import Loop
 from .resuming import MidEpochResume
+
+if TYPE_CHECKING:
+    from .run import Run
 
 
 class Stage(enum.Enum):
@@ -32,7 +34,7 @@ class Stage(enum.Enum):
 
 
 class Epoch:
-    def __init__(self, run: Loop, number: int, resume: MidEpochResume | None) -> None:
+    def __init__(self, run: "Run", number: int, resume: MidEpochResume | None) -> None:
         self.run = run
         self.number = number
         self.resume = resume  # if the epoch was resumed, until its first backward pass

@@ -12,7 +12,7 @@ from ..errors import TWO_STAGES, UserError
 from ..observer import notify
 from ..processes.exchange import collectives
 from ..processes.watch import watch
-from .prepared import Prepared
+from ..steps.prepared import Prepared
 
 
 @dataclass(eq=False)

@@ -12,14 +12,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from .. import formats
 from ..batches.loader import draw_until
 from ..errors import UserError, warn
+from ..files import read_json
 from ..processes.exchange import exchange
 from ..processes.group import from_main, on_main
 from ..record.metrics_log import Row
 from ..record.recorder import Recorder
-from ..saving.files import read_json
 from ..saving.state import TrainingState, load_weights
 from ..saving.variables import Variables
-from .prepared import Prepared
+from ..steps.prepared import Prepared
 
 
 class MidEpochResume:

@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import ClassVar
 
 from accelerate import Accelerator
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import errors
 from ..batches import randomness
 from ..batches.loader import Loader
+from ..batches.micro_batches import Splitter
 from ..display import summary
 from ..errors import UserError, warn
 from ..observer import notify
@@ -35,12 +38,11 @@ from ..saving.state import TrainingState
 from ..saving.variables import Saved, Variables, from_all_ranks
 from ..steps.bitwise import BitwiseGradients
 from ..steps.gradients import Gradients
+from ..steps.position import Length
 from ..steps.steps import Steps
 from . import resuming
 from .epoch import Epoch
 from .evaluation import Evaluations
-from .loop import Loop
-from .position import Length
 from .save_schedule import SaveSchedule
 
 
@@ -53,7 +55,7 @@ class Phase(enum.Enum):
     ABANDONED = enum.auto()
 
 
-class Run(Loop):
+class Run:
     abandoned: ClassVar[list[Path]] = []  # folders whose script did not call `end_training`
     open_run: ClassVar["Run | None"] = None  # the one that holds a folder, and this process's signals and hooks
 
@@ -104,6 +106,25 @@ class Run(Loop):
         kind = BitwiseGradients if prepared.settings.bitwise else Gradients
         gradients = kind(accelerator, self.state, prepared.replicas)
         return Steps(gradients, prepared, self.length.accumulation, self.loader.total_batch_size)
+
+    def splitter(self) -> Splitter:
+        layers = self.state.layers()
+        if any(type(layer) is nn.SyncBatchNorm and any(layer.children()) for layer in layers):
+            raise UserError(
+                "torch's convert_sync_batchnorm has dropped the activations inside this model's BatchNorm layers. "
+                "Use timm.layers.convert_sync_batchnorm."
+            )
+        return Splitter(
+            self.prepared.processes,
+            self.prepared.settings.micro_batch,
+            min(self.loader.total_batch_size or 0, len(self.loader.dataset)),  # type: ignore[arg-type]
+            self.prepared.settings.bitwise,
+            batchnorm=any(isinstance(layer, _BatchNorm) for layer in layers),
+            synced_batchnorm=any(isinstance(layer, nn.SyncBatchNorm) for layer in layers),
+        )
+
+    def reseed(self, place: randomness.SeedKey) -> None:
+        randomness.reseed(*place, device=self.prepared.device)
 
     def begin(self) -> None:
         splitter = self.splitter()

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..settings import Settings
-from .position import Length, Position
+from ..steps.position import Length, Position
 
 
 @dataclass

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .. import formats
 from ..errors import UserError, warn
-from .files import as_json, checksum, read_json, sync
+from ..files import as_json, checksum, read_json, sync
 
 WEIGHTS = "model.safetensors"
 REST = "optimizer.pt"

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..record.code import is_own_file
+from ..code import is_own_file
 from . import values
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ..record.code import is_own_file
+from ..code import is_own_file
 
 
 def callers() -> list[FrameType]:

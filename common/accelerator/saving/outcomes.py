@@ -5,8 +5,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..processes.exchange import exchange
-from ..steps.batchnorm import tracking_layers
-from .state import TrainingState, fingerprint
+from .state import TrainingState, fingerprint, tracking_layers
 
 KEPT = "Nothing was saved, so the last good checkpoint stands."
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..record import secrets
+from .. import secrets
 from . import conversions, values
 from .checksums import address
 from .snapshot import Key, Snapshot

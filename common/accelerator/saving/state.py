@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ import torch
 from accelerate import Accelerator, PartialState
 from accelerate.utils import honor_type
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from .. import formats
+from .. import formats, secrets
 from ..errors import UserError
 from ..processes.group import copy_from_main, from_main, work_while_others_wait
-from ..record import secrets
 from . import checkpoint
 
 SENT_ALONE = 2**16  # elements; smaller tensors travel together
@@ -246,6 +246,11 @@ def fingerprint(tensor: Tensor) -> int:
 
 def weights_fingerprint(weights: dict[str, Tensor]) -> int:
     return sum(map(fingerprint, weights.values()))
+
+
+def tracking_layers(models: Sequence[nn.Module]) -> list[_BatchNorm]:
+    layers = (layer for model in models for layer in model.modules() if isinstance(layer, _BatchNorm))
+    return [layer for layer in dict.fromkeys(layers) if layer.track_running_stats]
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

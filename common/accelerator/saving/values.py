@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from ..record.code import is_own_file
+from ..code import is_own_file
 
 SCALARS = (int, float, bool, complex, str, bytes, type(None))
 SEQUENCES = (list, tuple, set, collections.deque)

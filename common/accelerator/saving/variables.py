@@ -5,6 +5,7 @@ is a tree (see values.py). Only what differs from its signature at the start is 
 """
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from ..batches.loader import Loader
-from ..display.console import say
+from ..console import say
 from ..errors import a_few, refuse_if_any, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import from_main
@@ -32,7 +33,7 @@ REMEDY = "Derive each from the epoch or from accelerator.updates in every epoch,
 
 
 class Variables:
-    def __init__(self, state: TrainingState, loaders: list[Loader], may_be_lost: bool) -> None:
+    def __init__(self, state: TrainingState, loaders: Sequence[DataLoader], may_be_lost: bool) -> None:
         self.state = state
         self.may_be_lost = may_be_lost
         self.epoch_frames: dict[FrameType, int] = {}  # with the line of the loop
@@ -42,12 +43,10 @@ class Variables:
         self.stored: Saved | None = None  # until the resumed run trains
         self.has_told = False
         # A checkpoint has these already, and a resume draws the loaders' orders again.
-        samplers = [each for loader in loaders for each in (loader, loader.sampler, loader.batch_sampler)]
+        samplers = [each for loader in loaders for each in (loader.sampler, loader.batch_sampler)]
         handed_over = [*state.optimizers, state.scaler, *state.wrappers]
-        handed_over += [getattr(each, "generator", None) for each in samplers]
-        handed_over += [
-            each for each in samplers if not type(each).__module__.startswith(("torch.", Loader.__module__))
-        ]
+        handed_over += [getattr(each, "generator", None) for each in (*loaders, *samplers)]
+        handed_over += [each for each in samplers if not type(each).__module__.startswith("torch.")]
         handed_over += [getattr(each, "holder", each) for each in state.others.values() if each not in state.modules]
         self.handed_over = {id(each): each for each in handed_over if each is not None}
         self.start = self.at_batch_loop = Snapshot({}, set(), [], None)

@@ -12,11 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # private, but the only base that all kinds share
 
 from ..batches.micro_batches import MicroBatch
-
-
-def tracking_layers(models: Sequence[nn.Module]) -> list[_BatchNorm]:
-    layers = (layer for model in models for layer in model.modules() if isinstance(layer, _BatchNorm))
-    return [layer for layer in dict.fromkeys(layers) if layer.track_running_stats]
+from ..saving.state import tracking_layers
 
 
 class Statistics:

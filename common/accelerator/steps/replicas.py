@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..display.console import muted_stderr
+from ..console import muted_stderr
 from ..errors import UserError
 
 LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective of its own

@@ -11,12 +11,12 @@ from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
 from ..processes.group import from_main
 from ..processes.watch import watch
-from ..record.pending import Loss
-from ..run.prepared import Prepared
 from ..saving.state import parameters_of
 from . import losses
 from .gradients import Amount, Gradients, MicroStep, Weighting
 from .losses import Kind
+from .pending import Loss
+from .prepared import Prepared
 
 
 class Steps:

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .metrics_log import Row
-
 
 class Loss(NamedTuple):
     """One micro-batch's part of a loss. Its numbers stay on the device until the sync, so that no step waits."""
@@ -21,7 +19,7 @@ class Loss(NamedTuple):
 
 
 class Logged(NamedTuple):
-    row: Row
+    row: dict[str, Any]
     latest_loss: int  # its number among this process's
     own_samples: int | None  # of the micro-batch, if a step has logged it without evaluating
     is_unshared: bool  # it follows an evaluation of which the processes have told each other nothing

@@ -13,11 +13,11 @@ from ..batches.loader import Loader
 from ..batches.micro_batches import Splitter
 from ..batches.randomness import SeedKey
 from ..processes.group import copy_from_main, from_main
-from ..record.pending import PendingLogs
 from ..settings import Settings
-from ..steps.optimizer import Optimizer
-from ..steps.replicas import Replica
+from .optimizer import Optimizer
+from .pending import PendingLogs
 from .position import Position
+from .replicas import Replica
 
 
 class Prepared:

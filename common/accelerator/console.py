@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from ..errors import printable
+from .errors import printable
 
 LINE_EVERY_SECONDS = 10
 

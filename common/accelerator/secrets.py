@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..errors import warn_once
+from .errors import warn_once
 
 HIDDEN = "<secret>"
 # A name is a path such as `hub.api_key`, in lower case.

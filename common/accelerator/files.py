@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import UserError
+from .errors import UserError
 
 
 @contextlib.contextmanager
