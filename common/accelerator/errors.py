@@ -1,6 +1,7 @@
 """How a user's mistake ends the program, and how a machine's processes say a thing once."""
 
 import atexit
+import functools
 import hashlib
 import os
 import re
@@ -19,14 +20,17 @@ warned_of: set[str] = set()  # in this run
 class UserError(SystemExit):
     """Exits with status 1 and a message that stands out above the launcher's report, without a traceback."""
 
-    latest: str | None = None  # Python has no hook for an uncaught SystemExit, so a run that goes on clears this
+    uncaught: str | None = None  # the message of the one that is ending this process
 
     def __init__(self, message: str) -> None:
         super().__init__(banner(message))
         self.message = message
-        UserError.latest = message
-        if not first_to_say(message):
-            self.code = 1
+
+    @functools.cached_property
+    def code(self) -> str | int:  # type: ignore[override]
+        """Python has no hook for an uncaught SystemExit, but reads this, and prints it unless it is a number."""
+        UserError.uncaught = self.message
+        return banner(self.message) if first_to_say(self.message) else 1
 
 
 def printable(text: str) -> str:
@@ -78,7 +82,7 @@ def first_to_say(message: str) -> bool:
 
 @atexit.register
 def note_refusal() -> None:
-    if UserError.latest:
+    if UserError.uncaught:
         claim("refused")
 
 

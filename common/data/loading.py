@@ -65,7 +65,7 @@ def is_data_of(run: decisions.StoredRun, args: Namespace) -> bool:
     try:
         digest = _for_model(ReadOptions.of(args, run.spec, is_scoring=True, run_digest=run.digest))[1]["digest"]
     except UserError:  # it has other columns or classes. Any other fault is met again.
-        digest = UserError.latest = None
+        digest = None
     return all(each == run.digest for each in gather_object([digest]))
 
 

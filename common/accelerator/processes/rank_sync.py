@@ -44,5 +44,4 @@ class RankSync:
             self.samples_apart = SECONDS_APART * samples / seconds
         watch.latest_oddity = ""
         self.restart_clock()
-        UserError.latest = None
         return list(all_pending), seconds, samples

@@ -135,9 +135,9 @@ class Watch:
 
     def at_exit(self) -> None:
         self.finish()
-        if UserError.latest:
+        if UserError.uncaught:
             claim(f"{self.name} report")  # this machine has printed it
-            self.answer(error=UserError.latest)
+            self.answer(error=UserError.uncaught)
 
     def differs_at_exit(self, count: int) -> bool:
         """From those that have exited already. Nobody waits, and the last process sees them all."""

@@ -251,7 +251,7 @@ class Run:
                 f"end_training() was called while {type(error).__name__} was being raised or handled, so the run is "
                 "not finished, and the same command resumes it. To end it here, call that after the `try` statement."
             )
-            return self.close(failed=True)
+            return self.close()
         if self.phase is Phase.FINISHED_EARLIER:
             self.record.repair()
         else:
@@ -272,20 +272,18 @@ class Run:
         self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
         notify("finished", run=self)
 
-    def close(self, failed: bool = False) -> None:
+    def close(self) -> None:
         if not self.is_open:
             return
         self.phase = Phase.CLOSED
         Run.open_run = None
-        if not failed:
-            UserError.latest = None
         errors.warned_of.clear()
         watch.finish()
         self.variables.release()
         self.record.close()
 
     def abandon(self) -> None:
-        forgotten = self.phase is not Phase.FINISHED_EARLIER and not (UserError.latest or watch.failed)
+        forgotten = self.phase is not Phase.FINISHED_EARLIER and not (UserError.uncaught or watch.failed)
         if forgotten and self.prepared.rank == 0:
             Run.abandoned.append(self.record.folder.path.absolute())
             if not self.is_saved and self.position.updates:
