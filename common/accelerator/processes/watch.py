@@ -47,7 +47,7 @@ class Watch:
         self.size = 1
         self.stop_requested = False
         self.failed = False
-        self.latest_oddity = ""  # what this process has done since the last sync that the others must do too
+        self.last_divergence = ""  # what this process has done since the last sync that the others must do too
         self.progress_at = time.monotonic()
         self.longest_pause = 0.0
         self.undo = contextlib.ExitStack()
@@ -104,7 +104,7 @@ class Watch:
         self.progress_at = now
 
     def whereabouts(self) -> str:
-        return self.latest_oddity + main_stack()
+        return self.last_divergence + main_stack()
 
     def keep_watch(self, pipe: tuple[int, int]) -> None:
         asked_at = None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import UserError
-from ..steps.pending import Logged, Loss, Told
+from ..steps.pending import LogBatch, Logged, Loss
 from .metrics_log import Row, plain
 
 TIME_OR_MEMORY = re.compile(
@@ -32,15 +32,15 @@ class Merger:
         self.best = best
         self.losses: list[dict[int, Loss]] = [{} for _ in range(processes)]
 
-    def rows(self, everyone: Sequence[Told]) -> list[Row]:
+    def rows(self, everyone: Sequence[LogBatch]) -> list[Row]:
         """The main process's, and those that only others have logged. Refuses a score of one process's samples."""
-        for rank, told in enumerate(everyone):
+        for rank, batch in enumerate(everyone):
             latest = list(self.losses[rank].items())[-1:]  # the code after an epoch's batches may log it
-            self.losses[rank] = dict(latest) | told.losses
+            self.losses[rank] = dict(latest) | batch.losses
         groups: dict[Any, Group] = defaultdict(lambda: defaultdict(list))
         in_order = []
-        for rank, told in enumerate(everyone):
-            for logged in told.rows:
+        for rank, batch in enumerate(everyone):
+            for logged in batch.rows:
                 logged = logged._replace(row=self.with_whole_loss(logged, rank))
                 group = groups[logged.row["step"], logged.row["split"], logged.latest_loss, *logged.row]
                 in_order.append((rank, logged, group, len(group[rank])))

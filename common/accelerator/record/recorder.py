@@ -27,7 +27,7 @@ from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
 from ..settings import CONTINUE
 from ..steps.losses import TERMS_DISAGREE
-from ..steps.pending import Logged, Told, add_up
+from ..steps.pending import LogBatch, Logged, add_up
 from ..steps.position import Length
 from ..steps.prepared import Prepared
 from . import identity, lookup, provenance
@@ -187,15 +187,15 @@ class Recorder:
         elif not self.panel[1] and split != "scores":
             self.panel = split, None
 
-    def write_logs(self, everyone: Sequence[Told], epoch: int, flush_losses: bool) -> None:
+    def write_logs(self, everyone: Sequence[LogBatch], epoch: int, flush_losses: bool) -> None:
         """Takes every process's pending logs. The order of the rows does not depend on when the syncs fell."""
-        if any(told.terms_disagree for told in everyone):
+        if any(batch.terms_disagree for batch in everyone):
             raise UserError(TERMS_DISAGREE)
         log = self.log
         done = self.prepared.position.updates
         rates = self.prepared.pending.rates
         rows = []
-        totals = add_up([loss for told in everyone for loss in told.losses.values()])
+        totals = add_up([loss for batch in everyone for loss in batch.losses.values()])
         if not (self.state.scaler or all(math.isfinite(values["loss"]) for values in totals.values())):
             self.check_outcome(done)
             warn_once("a loss that is NaN or infinite has left the weights finite. The logged mean leaves it out.")

@@ -23,7 +23,7 @@ class Saver:
         self.root = folder.checkpoints
         self.keep = keep
         # From the step of max_updates, before the epoch has ended. Only a longer run may go on from it, after the end.
-        self.held_back = self.root / ".held-back"
+        self.at_max_updates = self.root / ".held-back"
         self.in_flight: list[futures.Future[None]] = []
 
     def save(self, weights: dict[str, Tensor], rest: Row, progress: Row, aside: Path | None = None) -> None:
@@ -70,8 +70,8 @@ class Saver:
 
     def tidy(self, step: int) -> None:
         """Once the results are written."""
-        if (self.held_back / checkpoint.MANIFEST).exists():
-            checkpoint.publish(self.held_back, step)
+        if (self.at_max_updates / checkpoint.MANIFEST).exists():
+            checkpoint.publish(self.at_max_updates, step)
         self.prune(step)
         if self.folder.own.owns(self.folder.unfinished):
             self.folder.unfinished.unlink()

@@ -59,7 +59,7 @@ class Enumerate(enumerate):
         return number + self.skipped, item
 
 
-def lend_enumerate() -> contextlib.ExitStack:
+def patch_enumerate() -> contextlib.ExitStack:
     """The script's own modules get ours, until the stack is closed."""
     stack = contextlib.ExitStack()
     for module in {*code.own_modules().values(), sys.modules["__main__"]}:

@@ -44,14 +44,14 @@ class Epoch:
         self.has_trained = False
         self.was_cut_off = False  # the script has kept the iterator, with batches left in it
         self.training_loop: Any = lambda: None  # a weak reference, so that a `break` closes the loop at once
-        self.lent_names = contextlib.ExitStack()
+        self.patched_enumerate = contextlib.ExitStack()
         self.modes: list[bool] = []  # of the models, as the current body began or last called `backward`
 
     def open(self) -> None:
         run = self.run
         position = run.position
         if self.resume:
-            self.lent_names = counting.lend_enumerate()
+            self.patched_enumerate = counting.patch_enumerate()
         else:
             position.groups_at_opening = [len(each.param_groups) for each in run.state.optimizers]
             position.samplings_at_opening = len(position.samplings)
@@ -106,7 +106,7 @@ class Epoch:
                 position.batches += 1
                 notify("update", run=run)
             if self.has_trained and not exhausted:
-                watch.latest_oddity = f"left its loop over the batches after step {position.updates}"
+                watch.last_divergence = f"left its loop over the batches after step {position.updates}"
             self.stage = Stage.CLOSING if exhausted or self.has_trained else Stage.OPENING
             run.steps.leave_batch_loop()
             run.variables.end_batches()
@@ -143,7 +143,7 @@ class Epoch:
     def note_backward(self) -> None:
         self.has_trained = True
         self.resume = None
-        self.lent_names.close()
+        self.patched_enumerate.close()
         self.run.variables.stored = None
         self.note_modes()
 

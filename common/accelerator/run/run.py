@@ -170,7 +170,7 @@ class Run:
         while self.length.has_epoch_at(position):
             self.epoch = Epoch(self, self.length.epochs[position.epochs], self.epoch.resume)
             self.epoch.open()
-            with self.epoch.lent_names:
+            with self.epoch.patched_enumerate:
                 yield self.epoch.number
             if self.phase is not Phase.LOOPING:
                 raise UserError("this run was ended, or another began, within its loop over the epochs.")
@@ -200,7 +200,7 @@ class Run:
             self.sync_ranks(flush_losses=True)
         elif self.length.is_last_step(position):
             self.sync_ranks()
-            self.record.save(*self.checkpoint(), aside=self.record.saver.held_back)
+            self.record.save(*self.checkpoint(), aside=self.record.saver.at_max_updates)
             self.sync_ranks(flush_losses=True)
         elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
             self.sync_ranks()

@@ -25,7 +25,7 @@ class Logged(NamedTuple):
     is_unshared: bool  # it follows an evaluation of which the processes have told each other nothing
 
 
-class Told(NamedTuple):
+class LogBatch(NamedTuple):
     losses: dict[int, Loss]
     rows: list[Logged]
     terms_disagree: bool
@@ -64,17 +64,17 @@ class PendingLogs:
     def forget_losses(self, step: int) -> None:
         self.losses = {number: loss for number, loss in self.losses.items() if loss.step != step}
 
-    def take(self) -> Told:
+    def take(self) -> LogBatch:
         numbers = iter(on_host([each for loss in self.losses.values() for each in loss[3:]]))
         losses = {
             number: loss._replace(value=next(numbers), weight=next(numbers), divisor=next(numbers))
             for number, loss in self.losses.items()
         }
-        told = Told(losses, self.rows, any(on_host(self.disagreements)))
+        batch = LogBatch(losses, self.rows, any(on_host(self.disagreements)))
         self.losses = {}
         self.rows = []
         self.disagreements = []
-        return told
+        return batch
 
 
 def on_host(numbers: list[Any]) -> list[float]:

@@ -182,7 +182,7 @@ class Steps:
             self.backwards_in_batch = micro_step.backwards
         if micro_step.closes_step and 0 < micro_step.backwards < len(self.gradients.sums):
             raise uneven_backwards()
-        watch.latest_oddity = "" if micro_step.backwards else f"skipped its backward pass in step {self.number}"
+        watch.last_divergence = "" if micro_step.backwards else f"skipped its backward pass in step {self.number}"
         self.gradients.end_micro_batch()
         if micro_step.closes_step:
             self.close(micro_step, overflowed)
