@@ -147,7 +147,9 @@ def _step_kernels(optimizer: torch.optim.Optimizer, step: Callable[[Any, dict[st
         if processes == 1 or number % processes == dist.get_rank():
             step(kernel, group)
         kernel.grad = None  # hides the kernel from the optimizer of the rest
-    for owner in range(min(processes, len(kernels)) * (processes > 1)):
+    if processes == 1:
+        return
+    for owner in range(min(processes, len(kernels))):
         owned = [kernel.permute(0, 2, 3, 1) for kernel, _ in kernels[owner::processes]]
         flat = torch.cat([each.flatten() for each in owned])
         dist.broadcast(flat, owner)

@@ -132,7 +132,7 @@ def repeated_samples(data: Data, counts: Counts) -> Iterator[Finding]:
         if not are_other_subjects and (seen := np.isin(split.hashes, data.train.hashes)).any():
             yield Finding(
                 f"{seen.sum():,} of the {len(split):,} {split.name} samples are also in the training split, which "
-                f"flatters the scores: {'rows ' * (data.task == 'regression')}{examples(split, seen)}."
+                f"flatters the scores: {'rows ' if data.task == 'regression' else ''}{examples(split, seen)}."
             )
 
 

@@ -146,7 +146,8 @@ def grouped(source: Path, files: list[Path], writer: Writer | None) -> dict[str,
     groups = folders.files_by_split(source, files)
     if writer:
         writer.origins |= {
-            split: str(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1) for split, paths in groups.items()
+            split: f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 1 else str(paths[0])
+            for split, paths in groups.items()
         }
         for file in sorted(set(files).difference(*groups.values())):
             writer.skip(str(file.relative_to(source)), f"{file} is not named as a split, so it is left out.")

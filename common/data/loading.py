@@ -142,8 +142,9 @@ def _raise_doubts(options: ReadOptions, record: dict[str, Any]) -> None:
     """Those about a run's own data were settled when it began."""
     if record["digest"] != options.run_digest:
         options.settle(record.get("doubts", []))
-    for note in record["notes"] * PartialState().is_main_process:
-        warn(note)
+    if PartialState().is_main_process:
+        for note in record["notes"]:
+            warn(note)
 
 
 def _load(

@@ -19,7 +19,9 @@ Card = dict[str, Any]
 
 
 def image_files(path: Path) -> list[Path]:
-    return [path] if path.is_file() else list(folders.walk(path, folders.IMAGE_SUFFIXES)) * path.exists()
+    if not path.exists():
+        return []
+    return [path] if path.is_file() else list(folders.walk(path, folders.IMAGE_SUFFIXES))
 
 
 def own_size(file: Path) -> tuple[int, int]:

@@ -34,7 +34,8 @@ def draw_images(figure: Figure, data: Data, args: Namespace) -> None:
     colours = panels.palette(len(names))
 
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[5, 2]).flat
-    left.suptitle("training samples, resized and augmented" + ", under their masks (black: ignored)" * masked)
+    title = "training samples, resized and augmented"
+    left.suptitle(f"{title}, under their masks (black: ignored)" if masked else title)
     for axes, image, label in zip(
         panels.blank_grid(left, 3, 4).flat, images.permute(0, 2, 3, 1).numpy(), labels.numpy()
     ):

@@ -87,7 +87,8 @@ def as_lines(summary: dict[str, Any], task: str | None) -> str:
         lines["pixels"] = "{}×{}, with black at {:g} and white at {:g}".format(
             *summary["image_size"], *summary["pixel_range"]
         )
-        lines["pixels"] += ", stretched" * (summary["resize"] == "stretch")
+        if summary["resize"] == "stretch":
+            lines["pixels"] += ", stretched"
     if summary["skipped"]:
         lines["skipped"] = a_few(summary["skipped"], 6)
     return "\n".join(f"{topic:<7} {text}" for topic, text in lines.items())
@@ -98,4 +99,5 @@ def treatment_of(column: dict[str, Any]) -> str:
         return f"categorical ({len(column['categories'])} categories)"
     if "unit" in column:
         return f"numeric (in {column['unit']})"
-    return ("dates" if "date_format" in column else "numeric") + " (gaps are flagged)" * column["has_missing"]
+    kind = "dates" if "date_format" in column else "numeric"
+    return f"{kind} (gaps are flagged)" if column["has_missing"] else kind

@@ -228,7 +228,7 @@ class SegmentationMetrics(Metrics):
         for of_image in counts.cpu().numpy():
             true, predicted, both = of_image
             is_few = len(self.sums.get("by_image", [])) < _FEW_SAMPLES
-            self.add_sums(true=true, predicted=predicted, both=both, by_image=[of_image] * is_few)
+            self.add_sums(true=true, predicted=predicted, both=both, by_image=[of_image] if is_few else [])
 
     def scores(self) -> dict[str, Any]:
         both = self.sums["both"]

@@ -68,7 +68,7 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     if timm and named and named not in (*RESNETS.values(), "compact", "speedrun", "unet"):
         found = named
     if found is None:
-        advice = " If it is another of timm's models, name it with --model." * timm
+        advice = " If it is another of timm's models, name it with --model." if timm else ""
         raise UserError(
             f"--pretrained {args.pretrained} is not a ResNet-18, 34 or 50 with torchvision's or timm's names.{advice}"
         )

@@ -217,7 +217,7 @@ def differences(ours: Sketches, theirs: Sketches) -> list[str]:
     """The sketches that both have, and that differ. The exact digest counts only where one has nothing else."""
     names = ours.keys() & theirs.keys()
     if names == {"spread"}:
-        return ["spread"] * (ours["spread"] != theirs["spread"])
+        return [] if ours["spread"] == theirs["spread"] else ["spread"]
     if "order" in names:  # then both have the parts, which replace format 4's sketch of whole samples
         names = {name for name in names if not name.isdecimal()}
     return [name for name in names - {"spread"} if not is_close(ours[name], theirs[name])]

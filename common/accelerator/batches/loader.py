@@ -128,7 +128,7 @@ class Loader(DataLoader):
         splitter = self.evaluation_splitter
         if splitter and splitter.limit and isinstance(self.batch_sampler, BatchSampler):
             whole, rest = divmod(len(self.batch_sampler.sampler), self.batch_sampler.batch_size)  # type: ignore[arg-type]
-            short = splitter.per_process(rest) * (not self.batch_sampler.drop_last)
+            short = 0 if self.batch_sampler.drop_last else splitter.per_process(rest)
             return whole * splitter.per_process(self.batch_sampler.batch_size) + short
         if splitter and self.outran_length:
             raise UserError(

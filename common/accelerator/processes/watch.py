@@ -184,7 +184,9 @@ class Watch:
                 "every process is alive, so one is stuck, or they are not making the same calls: all of them must "
                 "skip a batch, break or evaluate when one does.\n"
             )
-            report = stuck * lost_contact + heading + by_place(answers)
+            report = heading + by_place(answers)
+            if lost_contact:
+                report = stuck + report
         if claim(f"{self.name} report"):
             print(banner(report), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr around its hook
         else:
@@ -225,7 +227,8 @@ def main_stack() -> str:
     libraries = ("-packages", "<frozen", str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
     own = [entry for entry in entries[:-1] if not any(part in entry.filename for part in libraries)]
     loading = any(entry.filename.endswith("dataloader.py") for entry in entries)
-    return " waiting for its data set" * loading + "\n" + "".join(traceback.format_list(own[-8:] + entries[-1:]))
+    heading = " waiting for its data set\n" if loading else "\n"
+    return heading + "".join(traceback.format_list(own[-8:] + entries[-1:]))
 
 
 def by_place(answers: dict[int, dict[str, str]]) -> str:

@@ -191,7 +191,7 @@ def one_hot_labels(columns: dict[str, Any]) -> Any:
     if not all(cells.str.fullmatch(r"\s*[01](\.0)?\s*").all() for cells in columns.values()):
         return None
     first, *rest = (
-        cells.str.contains("1").map({True: f"{name}\n" * (name != "Unlabeled"), False: ""})
+        cells.str.contains("1").map({True: "" if name == "Unlabeled" else f"{name}\n", False: ""})
         for name, cells in columns.items()
     )
     return first.str.cat(rest).str.strip()

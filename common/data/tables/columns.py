@@ -191,7 +191,8 @@ def features(frame: Mapping[str, Values], columns: list[Column]) -> np.ndarray:
         if "date_format" in column:  # its place in the year, the week and the day, each from -1 to 1
             phases = values / 365.2425, np.floor(values + 3) / 7, values
             rows += [np.where(gaps, 0, 2 * (phase % 1) - 1) * used for phase, used in zip(phases, column["cycles"])]
-        rows += [gaps] * column["has_missing"]
+        if column["has_missing"]:
+            rows.append(gaps)
     return np.ascontiguousarray(np.array(rows, np.float32).T)
 
 

@@ -92,10 +92,11 @@ class Drift:
         counts = []
         for (name, how), count in (+self.unlike).items():
             is_expected = how.startswith(SOMEWHAT) or (how == UNSEEN and name in has_rare_ones)
-            how += f" ({a_few(list(self.unseen[name]), 3)})" * (how == UNSEEN)
+            if how == UNSEEN:
+                how += f" ({a_few(list(self.unseen[name]), 3)})"
             counts.append(f"{name} is {how} in {count:,}")
             if 2 * count > self.rows and count >= FEWEST_ROWS and not is_expected:
                 stops.append(("drift", f"{count / self.rows:.0%} of the column {name} is {how}, unlike in training."))
-        more = f"; and {len(counts) - 8} more" * (len(counts) > 8)
+        more = f"; and {len(counts) - 8} more" if len(counts) > 8 else ""
         line = f"of {self.rows:,} rows, some are unlike those of training: {'; '.join(counts[:8])}{more}."
-        return stops + [("", line)] * bool(counts)
+        return [*stops, ("", line)] if counts else stops

@@ -75,8 +75,9 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             targets = ((chunk[target] - spec["target"]["mean"]) / spec["target"]["std"]).astype(np.float32)
             own = {name: values[piece] for name, values in traits[split].items() if name != "trait_hash"}
             writer.add(split, chunk[""].tolist(), inputs=features(chunk, spec["columns"]), targets=targets, **own)
-    more = [f"and {len(notes) - MOST_NOTES:,} more about single columns: data.json lists those that are used."]
-    writer.close(spec, notes[:MOST_NOTES] + more * (len(notes) > MOST_NOTES))
+    if (more := len(notes) - MOST_NOTES) > 0:
+        notes[MOST_NOTES:] = [f"and {more:,} more about single columns: data.json lists those that are used."]
+    writer.close(spec, notes)
 
 
 def hold_out_key(parts: list[tuple[str, columns.Typing]], options: ReadOptions) -> tuple[str, Column] | None:
