@@ -126,13 +126,6 @@ def a_compiled_loss(accelerator):
     with_a_loss(torch.compile(F.cross_entropy, backend="aot_eager"))(accelerator)
 
 
-def a_schedule_times_the_processes(accelerator):
-    """take out the factor num_processes"""
-    optimizer = SGD((net := mlp()).parameters())
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12 * accelerator.num_processes)
-    fit(accelerator, net, optimizer=optimizer, schedulers=[scheduler])
-
-
 def an_unprepared_optimizer_that_lasts(accelerator):
     """would learn from each micro-batch by itself"""
     shift = torch.zeros(2, requires_grad=True)

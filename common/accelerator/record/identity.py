@@ -3,13 +3,11 @@
 import builtins
 import contextlib
 import hashlib
-import inspect
-import re
 from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR
 
 from .. import code, formats, secrets
 from ..batches import data_sketch
@@ -225,27 +223,3 @@ def is_finished(settings: Settings, now: Row, earlier: ResumePoint) -> bool:
     if progress and settings.bitwise and progress["platform"] not in (None, now["platform"]):
         warn(f"bitwise ran on {progress['platform']}, and now on {now['platform']}: the bytes may differ.")
     return False
-
-
-def multiplies_by_processes(settings: Settings) -> bool:
-    """Or gives their number a name of its own."""
-    count = rb"[\w.]*(num_processes|world_size)(\(\))?"
-    pattern = rb"\*=?\s*%b|(num_processes|world_size)(\(\))?\s*\*|= %b\s*$" % (count, count)
-    return any(re.search(pattern, text, re.MULTILINE) for _, text in code.sources(settings.script).values())
-
-
-def refuse_multiplied_schedule(schedulers: list[LRScheduler], length: Length, processes: int, meant: int) -> None:
-    """Plain Accelerate steps a scheduler once for each process, so scripts multiply its length."""
-    honest = {meant, length.updates, len(length.epochs), len(length.epochs) * length.steps_per_epoch}
-    multiplied = {processes * length.updates, processes * len(length.epochs)} - honest
-    for scheduler in schedulers:
-        lengths = [getattr(scheduler, name, None) for name in ("T_max", "total_steps", "total_iters")]
-        for rule in getattr(scheduler, "lr_lambdas", []):
-            named = inspect.getclosurevars(rule) if inspect.isfunction(rule) else None
-            values = {**named.nonlocals, **named.globals} if named else getattr(rule, "keywords", {})
-            lengths += [value for name, value in values.items() if "warm" not in name and "size" not in name]
-        if found := multiplied.intersection(each for each in lengths if isinstance(each, int)):
-            raise UserError(
-                f"the schedule is {min(found):,} steps long, which is {processes} processes times the run's length. "
-                "Here a scheduler steps once per step on any number of processes, so take out the factor num_processes."
-            )

@@ -55,9 +55,6 @@ class Recorder:
         self.settings = prepared.settings
         self.state = state
         self.metadata = identity.describe(accelerator, prepared, state, loader, length)
-        if identity.multiplies_by_processes(self.settings):
-            meant = self.metadata["schedule_steps"]
-            identity.refuse_multiplied_schedule(state.schedulers(), length, prepared.processes, meant)
         self.metadata["place_in_launch"] = lookup.place_in_launch(self.settings)
         if self.settings.continued:
             os.environ.pop(CONTINUE, None)  # it means one run
