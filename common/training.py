@@ -3,7 +3,6 @@
 It uses only what any script can: the accelerator's public arguments and methods.
 """
 
-import gc
 import math
 import zlib
 from argparse import Namespace
@@ -26,7 +25,6 @@ from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
 _LATEST_ROWS_NOTE = "The model has not learnt from the latest rows. For the final one, train with --val-fraction 0."
-_MIDDLE_COLLECTIONS_PER_FULL = 100  # Python's default is 10
 _POINTS = 6  # on a curve
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
@@ -37,7 +35,6 @@ def accelerator_arguments(
     """`best` is the score that picks the best weights unless --best-by names another, as in "max:accuracy"."""
     group = InitProcessGroupKwargs(timeout=timedelta(seconds=args.timeout))
     join_processes(group)
-    _collect_garbage_less_often()
     if torch.cuda.is_available():
         tune_gpus(args.bitwise)
     which_run = {
@@ -66,15 +63,6 @@ def accelerator_arguments(
         "log_with": args.log_with,
         "kwargs_handlers": [group],
     }
-
-
-def _collect_garbage_less_often() -> None:
-    """A full collection walks all of torch's objects, for a fifth of a second, and frees next to nothing.
-
-    Later imports, such as the optimizer's and the report's, would set off four of them.
-    """
-    young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS_PER_FULL)
 
 
 def loaders(
