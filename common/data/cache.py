@@ -1,16 +1,19 @@
 """Decoded data on disk, which a machine's processes map and share. An entry has its name only once it is whole."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import math
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import psutil
 
 from common.accelerator import Lock, as_json, read_json, write_whole
 from common.data.splits import Arrays
@@ -137,7 +140,6 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
     """`identity` says which data and how it is decoded; `version` changes whenever its files do."""
     home = _home(identity)
     entry = home / f"version-{version}"
-    partial = home / "partial"
     if _is_whole(entry):  # without the lock, which a read-only cache cannot give
         return entry
     try:
@@ -146,21 +148,37 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
         with lock.held:
             lock.take(deadline=math.inf)
             if not _is_whole(entry):
-                for outdated in [partial, *home.glob("version-*")]:
-                    shutil.rmtree(outdated, ignore_errors=True)
-                partial.mkdir()
-                writer = Writer(partial)
-                try:
-                    build(writer)
-                    partial.rename(entry)
-                finally:
-                    for file in writer.files.values():
-                        with contextlib.suppress(OSError):
-                            file.close()
-                    shutil.rmtree(partial, ignore_errors=True)
+                _remove_outdated(home, entry)
+                _build(entry, build)
     except OSError as error:
         raise UserError(f"cannot prepare the data in {home}: {error}. DDP_RECIPES_CACHE moves the cache.") from None
     return entry
+
+
+def _remove_outdated(home: Path, entry: Path) -> None:
+    """Some clusters' locks hold only within a machine, so another machine may be building here too."""
+    others = [each for each in home.glob("version-*") if each != entry or not _is_whole(entry)]
+    unfinished = home.glob(f"partial-{glob.escape(socket.gethostname())}@*")
+    abandoned = [each for each in unfinished if not psutil.pid_exists(int(each.name.rpartition("@")[2]))]
+    for folder in others + abandoned:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _build(entry: Path, build: Builder) -> None:
+    partial = entry.with_name(f"partial-{socket.gethostname()}@{os.getpid()}")
+    partial.mkdir(exist_ok=True)
+    writer = Writer(partial)
+    try:
+        build(writer)
+        partial.rename(entry)
+    except OSError:
+        if not _is_whole(entry):  # or another machine was quicker
+            raise
+    finally:
+        for file in writer.files.values():
+            with contextlib.suppress(OSError):
+                file.close()
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def open_entry(entry: Path) -> tuple[dict[str, Arrays], dict[str, Any]]:
