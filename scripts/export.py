@@ -89,7 +89,8 @@ def describe(spec: dict[str, Any]) -> dict[str, str]:
         takes += f" images, {fitted} (bicubic)."
         if "pixel_range" in spec:
             takes += " 0 and 255 stand for 'pixel_range'."
-        gives = f"float32 logits (N, {len(spec['classes'])}{f', {height}, {width}' if masks else ''}), in the order of 'classes'."
+        sides = f", {height}, {width}" if masks else ""
+        gives = f"float32 logits (N, {len(spec['classes'])}{sides}), in the order of 'classes'."
     return {"input": takes, "output": gives} | {key: json.dumps(v, ensure_ascii=False) for key, v in spec.items()}
 
 

@@ -166,7 +166,8 @@ def _remove_outdated(home: Path, entry: Path) -> None:
 
 def _build(entry: Path, build: Builder) -> None:
     partial = entry.with_name(f"partial-{socket.gethostname()}@{os.getpid()}")
-    partial.mkdir(exist_ok=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
     writer = Writer(partial)
     try:
         build(writer)

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shutil
+import socket
 import struct
 import sys
 import threading
@@ -137,7 +138,7 @@ def test_the_cache_is_reused_only_while_whole_and_current(tmp_path, monkeypatch)
     first = load(root).digest
     assert load(root).digest == first and len(builds) == 1
     os.truncate(next(cache.cache_root().glob("*/version-*/train.inputs")), 10)
-    (next(cache.cache_root().iterdir()) / "partial").mkdir()
+    (next(cache.cache_root().iterdir()) / f"partial-{socket.gethostname()}@{2**22 + 1}").mkdir()
     assert load(root).digest == first and len(builds) == 2
     save(root / "cat/0.png", noise(9))
     assert load(root).digest != first and len(list(cache.cache_root().glob("*/version-*"))) == 1
