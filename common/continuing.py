@@ -1,73 +1,94 @@
-"""A run that goes on takes its options from its folder, so a new default needs no switch for old runs."""
+"""A run in a named folder goes on with its own options, so a new default needs no switch for old runs."""
 
 import json
+import re
 from argparse import Namespace
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import data, options
-from common.accelerator import HIDDEN, Settings, checksum, on_main, read_json, runs_to_continue
-from common.data.decisions import StoredRun
-from common.pretrained.runs import was_replaced
+from common import options
+from common.accelerator import (
+    HIDDEN,
+    Settings,
+    edited,
+    is_other_command,
+    named_run,
+    on_main,
+    read_json,
+    with_continued_folder,
+)
+from common.errors import UserError
 
 Values = dict[str, Any]
+WEIGHTS_OF_A_RUN = re.compile(r"checkpoints|(model|best|unfinished)(_\d+)?\.safetensors")
 
 
 def take_decisions(args: Namespace, which_run: Values) -> None:
-    """Gives `args` the options of the run that the command continues, and that run as `_continued` for the readers.
+    """`which_run` has the accelerator's arguments that say which run this is.
 
-    `which_run` has the accelerator's arguments that say which run this is.
+    Under --overwrite the folder's run goes on only if the data is its own, so there the readers take its options.
     """
-    args._continued = None
-    args._kept = {}
+    context = options.context_of(args)
+    settings = Settings.of(**which_run).described(options.experiment(args), command=context.command)
+    context.stored_run = run = on_main(lambda: stored_run(args, settings))
+    if run and not (run.may_be_replaced and run.data_digest):
+        options.keep(args, run.options)
+
+
+def stored_run(args: Namespace, settings: Settings) -> options.StoredRun | None:
+    settings = with_continued_folder(settings)
+    folder = settings.named_folder
+    stored = named_run(settings)
+    if folder:
+        refuse_own_weights(args, folder)
+    if not (folder and stored and stored["steps"] and stored["options"].get("script") == args.script):
+        return None
+    kept = decisions(args, settings, stored)
+    may_be_replaced = not settings.must_go_on
+    if may_be_replaced and is_other_command(settings.described(kept), stored):
+        return None
+    spec = read_json(folder / "model.json").get("spec")
+    return options.StoredRun(folder, kept, stored["data_digest"], spec, may_be_replaced)
+
+
+def refuse_own_weights(args: Namespace, folder: Path) -> None:
+    if not getattr(args, "pretrained", None):
+        return
+    source = Path(args.pretrained).expanduser().resolve()
+    if source.is_relative_to(folder.resolve()):
+        inside = source.relative_to(folder.resolve())
+        if not inside.parts or WEIGHTS_OF_A_RUN.fullmatch(inside.parts[0]):
+            raise UserError(
+                f"--pretrained {args.pretrained} is in the run's own folder, where this run would replace it. "
+                "Choose another --output-dir."
+            )
+
+
+def decisions(args: Namespace, settings: Settings, stored: Values) -> Values:
+    """The run's values of what neither command has given."""
+    theirs = stored["options"]
     asked = options.experiment(args)
-    settings = Settings(**which_run, script=Path(args._parsing["file"]), argv=args._parsing["argv"], flags=set(asked))
-    for run, kept, must_go_on in on_main(lambda: list(candidates(args, settings))):
-        changed = {name: value for name, value in kept.items() if value != asked.get(name)}
-        has_its_data = not run.digest or data.is_data_of(run, Namespace(**vars(args) | changed))
-        if has_its_data or must_go_on:  # other data then stops the run, as its only difference
-            vars(args).update(changed, _kept=kept, _continued=run if has_its_data else None)
-            return
+    adapted = {name for name, value in stored["asked"].items() if settings.config.get(name) == value}
+    kept = {name: value for name, value in theirs.items() if name in adapted or name not in asked}
+    given = {*args.given, *stored["given"]}
+    kept |= {name: value for name, value in former_defaults(args, settings, stored).items() if name not in given}
+    if not args.global_batch_size and args.batch_size != theirs["batch_size"]:  # that is a batch for each process
+        kept.pop("global_batch_size", None)
+    # What the run has left as it was is a decision too, which a later rule for adapting must not undo.
+    kept |= {name: asked[name] for name in asked.keys() & theirs.keys() - given if asked[name] == theirs[name]}
+    return {name: value for name, value in kept.items() if name not in args.given and HIDDEN not in repr(value)}
 
 
-def candidates(args: Namespace, settings: Settings) -> Iterator[tuple[StoredRun, Values, bool]]:
-    for folder, stored, taken in runs_to_continue(settings, partial(former_defaults, args)):
-        theirs = stored["options"]
-        if not (theirs.get("script") == args.script and stored["steps"]):
-            continue
-        # Reading other data under a run's columns or classes would be slow, and all in vain.
-        if not (settings.named_folder or Path(theirs["data"]).resolve() == Path(args.data).resolve()):
-            continue
-        spec = read_json(folder / "model.json").get("spec")
-        if not settings.must_go_on and was_replaced(theirs, spec):
-            continue
-        kept = {name: value for name, value in taken.items() if name not in args.given and HIDDEN not in repr(value)}
-        if not args.global_batch_size and args.batch_size != theirs["batch_size"]:  # that is a batch for each process
-            kept.pop("global_batch_size", None)
-        # What the run has left as it was is a decision too, which a later rule for adapting must not undo.
-        asked = options.experiment(args)
-        given = {*args.given, *stored["given"]}
-        kept |= {name: asked[name] for name in asked.keys() & theirs.keys() - given if asked[name] == theirs[name]}
-        source = kept.get("data", args.data)
-        yield StoredRun(folder, source, stored["data_digest"], spec), kept, settings.must_go_on
+def former_defaults(args: Namespace, settings: Settings, stored: Values) -> Values:
+    """Those of the shared flags, and of an edited script its own too.
 
-
-def former_defaults(args: Namespace, stored: Values, is_edited: bool) -> Values:
-    """The run's values of what neither command has given, if defaults may have changed since.
-
-    Under the same code, a default that differs was read from elsewhere, as from the environment. That is another run.
+    If an unedited script has another default, it has read that elsewhere, as from the environment. That is another run.
     """
-    if stored.get("defaults") == defaults_digest() and not is_edited:
-        return {}
     shaping = options.experiment(args)
     # A flag that the run did not know is as if no recipe had set it.
-    plain = {name: value for name, value in args._parsing["plain"].items() if name in shaping}
+    plain = {name: value for name, value in options.context_of(args).defaults.items() if name in shaping}
     theirs = json.loads(json.dumps(plain, default=str)) | stored["options"]
-    theirs["global_batch_size"] = stored["global_batch_size"]
-    return {name: value for name, value in theirs.items() if name not in {*args.given, *stored["given"]}}
-
-
-def defaults_digest() -> int:
-    return checksum(Path(options.__file__).open("rb"))
+    if not stored["code"] or edited(stored["code"], settings.script):
+        return theirs | {"global_batch_size": stored["global_batch_size"]}
+    shared = options.left_at_shared_default(args)
+    return {name: theirs[name] for name in shared.intersection(stored.get("at_shared_default", shared), theirs)}

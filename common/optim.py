@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from common.errors import UserError
+from common.options import context_of
 from common.small_maps.matmul import matmul
 
 _Product = Callable[[Tensor, Tensor], Tensor]
@@ -31,7 +32,7 @@ def build_optimizer(
         groups.append({"params": weights, "weight_decay": args.weight_decay} | rate)
         groups.append({"params": biases_and_scales, "weight_decay": 0.0} | rate)
     has_kernels = any(parameter.ndim == 4 for parameter in model.parameters())
-    if args.optimizer.startswith("muon") and not (has_kernels or getattr(args, "_continued", None)):
+    if args.optimizer.startswith("muon") and not (has_kernels or context_of(args).stored_run):
         raise UserError(f"--optimizer {args.optimizer} trains convolution kernels, and this model has none. Use adamw.")
     return _named_optimizer(groups, args)
 

@@ -6,9 +6,10 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from common.accelerator import first_to_say
 from common.errors import warn
@@ -17,12 +18,48 @@ Recipes = dict[str, dict[str, Any]]
 
 # The data and the global batch are compared by what they come to. The rest of these leave the steps as they are.
 MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by", "accept"}
-OWN_DATA_RECIPES = ("transfer", "table", "fast")  # the first that a script has
 DOUBTS = """
     sentinels wild-target row-numbers drift overlap stray-ids instances ignored-pixels several-labels gap-labels
     label-case
 """.split()
 ACCEPT_HELP = f"the doubted data is as it seems: {', '.join(DOUBTS)}"
+
+
+class StoredRun(NamedTuple):
+    """The run in a named folder, and what it has decided."""
+
+    folder: Path
+    options: dict[str, Any]
+    data_digest: str | None
+    spec: dict[str, Any] | None  # its classes and sizes, or its columns. Format 1 wrote them only at its end.
+    may_be_replaced: bool
+
+
+class BaseRun(NamedTuple):
+    """The run that --pretrained names."""
+
+    spec: dict[str, Any]
+    trained_on: Any  # its samples' hashes
+
+
+@dataclass(repr=False)
+class Context:
+    """What goes with a command's options, and is none of them."""
+
+    command: list[str] = field(default_factory=list)  # the script's file, and its arguments
+    task: str | None = None
+    models: Sequence[str] | None = None  # the script's own, if it also takes weights that are no run's
+    bookkeeping: set[str] = field(default_factory=set)  # the flags that do not shape the run
+    defaults: dict[str, Any] = field(default_factory=dict)  # without the recipe
+    at_shared_default: set[str] = field(default_factory=set)  # neither the script nor the command has set these
+
+    stored_run: StoredRun | None = None
+    kept: dict[str, Any] = field(default_factory=dict)  # its options, once it is to go on
+    base_run: BaseRun | None = None
+
+
+def context_of(args: argparse.Namespace) -> Context:
+    return vars(args).get("_context") or Context()
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -70,8 +107,15 @@ def _criterion(text: str) -> str:
 class Parser(argparse.ArgumentParser):
     """Flags override the recipe, and the recipe overrides the defaults given here."""
 
-    def __init__(self, script: str, description: str | None, recipes: Recipes, scores: Sequence[str] = ()) -> None:
-        """`scores` are those that --best-by may name."""
+    def __init__(
+        self,
+        script: str,
+        description: str | None,
+        recipes: Recipes,
+        scores: Sequence[str] = (),
+        for_own_data: Sequence[str] = ("transfer", "table", "fast"),
+    ) -> None:
+        """`scores` are those that --best-by may name. Other data than the script's gets a recipe of `for_own_data`."""
         rows = (f"  {name}: " + " ".join(f"{k}={v}" for k, v in row.items()) for name, row in recipes.items())
         super().__init__(
             usage="accelerate launch [launch options] %(prog)s [options]",
@@ -82,6 +126,10 @@ class Parser(argparse.ArgumentParser):
             conflict_handler="resolve",  # a script's own flag replaces one of ours
         )
         self._scores = scores
+        self._for_own_data = for_own_data
+        self._task: str | None = None
+        self._models: Sequence[str] | None = None
+        self._shared: set[str] = set()  # the flags whose defaults are set in this file
         self.recipes = recipes or {"reference": {}}
         self.fallbacks: dict[str, Any] = {"script": Path(script).stem}
         self._file = str(Path(script).absolute())
@@ -90,7 +138,7 @@ class Parser(argparse.ArgumentParser):
         self._flags: list[argparse.Action] = []
         self._bookkeeping: list[argparse.Action] = []  # the flags that do not shape the run
 
-        add = partial(self.flag, topic="the run")
+        add = partial(self._shared_flag, topic="the run")
         add(
             "--recipe",
             self._default_recipe,
@@ -113,14 +161,14 @@ class Parser(argparse.ArgumentParser):
         add("--bitwise", False, "the same bytes on any number of processes", action="store_true")
         add("--bitwise-threads", 1, "threads per process under --bitwise", type=COUNT)
 
-        add = partial(self.flag, topic="data")
+        add = partial(self._shared_flag, topic="data")
         add("--data", "synthetic", "a Hub id, a local folder or file, or 'synthetic'", metavar="SOURCE")
         add("--limit-train", None, "use N training samples", type=COUNT)
         add("--limit-eval", None, "use N samples of each evaluation split", type=COUNT)
         add("--val-fraction", None, "share to hold out for validation; 0 holds out nothing", type=number(float, 0, 0.9))
         add("--workers", 0, "processes that fetch batches ahead", type=number(int, 0), shapes_run=False)
 
-        add = partial(self.flag, topic="optimisation")
+        add = partial(self._shared_flag, topic="optimisation")
         optimizers = ["sgd", "adam", "adamw", "muon", "muon-sgd"]
         add("--optimizer", "adam", "Muon trains kernels, and AdamW or SGD the rest", choices=optimizers)
         add("--lr", 1e-3, "peak learning rate", type=AMOUNT)
@@ -129,7 +177,7 @@ class Parser(argparse.ArgumentParser):
         add("--momentum", 0.0, "Nesterov momentum of sgd", type=FRACTION)
         add("--weight-decay", 0.0, "on weights, not on biases or norms", type=AMOUNT)
 
-        add = partial(self.flag, topic="saving and logging")
+        add = partial(self._shared_flag, topic="saving and logging")
         add("--score-period", 1, "score every N epochs, and after the last", type=COUNT)
         add("--best-by", None, "picks the best weights: min:SCORE or max:SCORE", type=_criterion)
         add = partial(add, shapes_run=False)
@@ -160,26 +208,31 @@ class Parser(argparse.ArgumentParser):
         action = self._topics[topic].add_argument(name, *aliases, default=argparse.SUPPRESS, help=help, **details)
         self.fallbacks[action.dest] = default
         self._flags.append(action)
+        self._shared.discard(action.dest)
         if not shapes_run:
             self._bookkeeping.append(action)
 
+    def _shared_flag(self, *args: Any, **details: Any) -> None:
+        self.flag(*args, **details)
+        self._shared.add(self._flags[-1].dest)
+
     def clipping_flag(self) -> None:
-        self.flag("--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation")
+        self._shared_flag("--clip-grad", None, "the largest gradient norm", type=AMOUNT, topic="optimisation")
 
     def min_steps_flag(self) -> None:
-        add = partial(self.flag, topic="optimisation")
+        add = partial(self._shared_flag, topic="optimisation")
         add("--min-steps", 1, "without --epochs, a small data set is repeated to make N steps", type=COUNT)
 
     def image_flags(self) -> None:
-        add = partial(self.flag, topic="data")
+        add = partial(self._shared_flag, topic="data")
         add("--image-size", None, "what images are resized to: N or WIDTHxHEIGHT", type=image_size, metavar="SIZE")
         add("--image-column", None, "of Hub or Parquet data; detected if not given", metavar="NAME")
         add("--label-column", None, "the labels or masks, likewise", "--mask-column", metavar="NAME")
         add("--mean", None, "subtracted from pixels in 0-1: one value, or one per channel", type=float, nargs="+")
         add("--std", None, "divides them", type=number(float, 1e-6), nargs="+")
         self._reader_flags()
-        self.flag("--label-smoothing", 0.0, "of the training loss", type=FRACTION, topic="optimisation")
-        add = partial(self.flag, topic="augmentation")
+        self._shared_flag("--label-smoothing", 0.0, "of the training loss", type=FRACTION, topic="optimisation")
+        add = partial(self._shared_flag, topic="augmentation")
         add("--flip", False, "mirror half of the images", action=argparse.BooleanOptionalAction)
         add("--rotate", False, "quarter turns and mirrors, for images with no upright", action="store_true")
         add("--shift", 0.0, "move by up to this share of a side", type=FRACTION)
@@ -189,7 +242,8 @@ class Parser(argparse.ArgumentParser):
         add("--erase", 0.0, "blank a rectangle with this share of each side", type=FRACTION)
 
     def classifier_flags(self) -> None:
-        add = partial(self.flag, topic="data")
+        self._task = "classification"
+        add = partial(self._shared_flag, topic="data")
         add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
         add(
             "--resize",
@@ -201,14 +255,16 @@ class Parser(argparse.ArgumentParser):
         add("--class-balance", 0.0, "weigh each class by its frequency to the power -X", type=FRACTION)
 
     def mask_flags(self) -> None:
-        add = partial(self.flag, topic="data")
+        self._task = "segmentation"
+        add = partial(self._shared_flag, topic="data")
         add("--images", None, "paths under --data, such as 'photos/{split}/{id}.jpg'", metavar="PATTERN")
         add("--masks", None, "likewise, such as 'gt/{split}/*/{id}_labels.png'", metavar="PATTERN")
         add("--mask-threshold", None, "values from N up are the foreground", type=COUNT)
         add("--keep-255", False, "255 is a class, not unlabelled", action="store_true")
 
     def table_flags(self) -> None:
-        add = partial(self.flag, topic="data")
+        self._task = "regression"
+        add = partial(self._shared_flag, topic="data")
         add("--target", None, "the column to predict", metavar="COLUMN")
         add("--drop", [], "columns to leave out", nargs="+", action="extend", metavar="COLUMN")
         add("--categorical", [], "columns of codes, not amounts", nargs="+", action="extend", metavar="COLUMN")
@@ -226,7 +282,7 @@ class Parser(argparse.ArgumentParser):
         self._reader_flags()
 
     def _reader_flags(self) -> None:
-        add = partial(self.flag, topic="data")
+        add = partial(self._shared_flag, topic="data")
         add(
             "--encoding",
             None,
@@ -248,8 +304,9 @@ class Parser(argparse.ArgumentParser):
         add("--check-data", False, "describe and draw the data, then end", action="store_true", shapes_run=False)
 
     def resnet_flags(self, models: list[str]) -> None:
-        add = partial(self.flag, topic="model")
-        add("--model", models[0], "follows --pretrained if not given", choices=models)
+        """`models` are the script's own values of its --model. Any other is timm's."""
+        self._models = models
+        add = partial(self._shared_flag, topic="model")
         add("--pretrained", None, "a run, a Hub id or a file of weights to start from, or 'none'", metavar="SOURCE")
         add("--sync-batchnorm", False, "share BatchNorm statistics between GPUs", action="store_true")
 
@@ -265,7 +322,7 @@ class Parser(argparse.ArgumentParser):
         folder = Path(data or "").expanduser()
         if data in own or own[2] and any(next(folder.glob(each), None) for each in downloads):
             return self._default_recipe
-        return next((name for name in OWN_DATA_RECIPES if name in self.recipes), self._default_recipe)
+        return next((name for name in self._for_own_data if name in self.recipes), self._default_recipe)
 
     def _show_defaults(self, words: list[str]) -> None:
         """Those of the recipe that the other flags choose."""
@@ -306,14 +363,15 @@ class Parser(argparse.ArgumentParser):
         ):
             args.batch_size = None
 
-        # One that a script has replaced has lost its option strings.
-        bookkeeping = [action.dest for action in self._bookkeeping if action.option_strings]
-        args._parsing = {
-            "file": self._file,
-            "argv": list(argv),
-            "bookkeeping": bookkeeping,
-            "plain": self.fallbacks | parsed,
-        }
+        args._context = Context(
+            [self._file, *argv],
+            self._task,
+            self._models,
+            # One that a script has replaced has lost its option strings.
+            bookkeeping={action.dest for action in self._bookkeeping if action.option_strings},
+            defaults=self.fallbacks | parsed,
+            at_shared_default=self._shared - self.recipes[name].keys() - parsed.keys(),
+        )
         if args.bitwise and not (args.batch_size and args.global_batch_size):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
         if getattr(args, "fold", None) and args.val_fraction == 0:
@@ -340,11 +398,24 @@ def adapt(args: argparse.Namespace, values: dict[str, Any]) -> None:
 
 def is_open(args: argparse.Namespace, name: str) -> bool:
     """Whether `adapt` would change it."""
-    return name not in args.given and name not in getattr(args, "_kept", ())
+    return name not in args.given and name not in context_of(args).kept
+
+
+def keep(args: argparse.Namespace, values: dict[str, Any]) -> None:
+    """Takes a stored run's options, which `adapt` then leaves alone."""
+    context_of(args).kept = values
+    current = experiment(args)
+    vars(args).update({name: value for name, value in values.items() if value != current.get(name)})
+
+
+def left_at_shared_default(args: argparse.Namespace) -> set[str]:
+    """A script may have changed one after parsing."""
+    context = context_of(args)
+    return {name for name in context.at_shared_default if getattr(args, name, None) == context.defaults[name]}
 
 
 def experiment(args: argparse.Namespace) -> dict[str, Any]:
     """The options that shape the run, as they come back from JSON."""
-    skipped = {"given", *args._parsing["bookkeeping"]}
+    skipped = {"given", *context_of(args).bookkeeping}
     shaping = {name: value for name, value in vars(args).items() if name not in skipped and name[0] != "_"}
     return json.loads(json.dumps(shaping, default=str))

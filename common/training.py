@@ -4,6 +4,7 @@ It uses only what any script can: the accelerator's public arguments and methods
 """
 
 import math
+import os
 import zlib
 from argparse import Namespace
 from collections.abc import Callable
@@ -17,8 +18,8 @@ from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
-from common import Accelerator, continuing, options, pretrained
-from common.accelerator import join_processes, tune_gpus
+from common import Accelerator, continuing, options
+from common.accelerator import CONTINUE, join_processes, tune_gpus
 from common.data import Data, Split, decisions
 from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
@@ -45,8 +46,6 @@ def accelerator_arguments(
         "overwrite": args.overwrite,
     }
     continuing.take_decisions(args, which_run)
-    if args._continued and pretrained.is_gone(args):  # no other run could begin
-        which_run["run_dir"] = args._continued.folder
     if not args.global_batch_size and args.batch_size:
         args.global_batch_size = args.batch_size * PartialState().num_processes
     return which_run | {
@@ -114,7 +113,7 @@ def run_length(args: Namespace, loader: DataLoader, min_steps: int = 1) -> tuple
         raise UserError(
             f"--global-batch-size is {args.global_batch_size}, but the loader's batch size is {batch_size}."
         )
-    if "epochs" in (kept := getattr(args, "_kept", {})):
+    if "epochs" in (kept := options.context_of(args).kept):
         args.epochs = kept["epochs"]
     elif "epochs" not in args.given:
         factor = math.ceil(min_steps / (args.epochs * len(loader)))
@@ -135,22 +134,21 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
     facts = {
         "schedule_steps": schedule_steps,
         "given": args.given,
-        "defaults": continuing.defaults_digest(),
+        "at_shared_default": sorted(options.left_at_shared_default(args)),
         "best_is_optional": True,  # the data may have no validation split
         "label": args.recipe,
         "description": f"recipe {args.recipe}"
         + ("" if "recipe" in args.given or args.recipe == "reference" else ", for your own data"),
         "train_legend": "train (smoothed labels)" if getattr(args, "label_smoothing", 0) else "train",
     }
-    command = [args._parsing["file"], *args._parsing["argv"]]
-    accelerator.describe(flags=options.experiment(args), command=command, facts=facts)
+    accelerator.describe(flags=options.experiment(args), command=options.context_of(args).command, facts=facts)
     if data:
         if args.best_by and "validation" not in data.summary["splits"]:
             warn("--best-by has no effect without a validation split, which --val-fraction holds out.")
         facts = {"data": data.source, "data_digest": data.digest, "baseline": data.baseline.get("scores", {})}
         if linear := data.baseline.get("linear"):
             facts["linear_baseline"] = linear
-        if "the latest rows" in data.summary.get("origins", {}).get("validation", ""):
+        if data.holds_out_latest:
             facts["closing_note"] = _LATEST_ROWS_NOTE
         facts["title"] = f"{data.source[-70:]} ({args.recipe} recipe)"
         card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape, "tile_side": data.tile_side}
@@ -191,7 +189,7 @@ def _local_paths(args: Namespace) -> dict[str, Path]:
 
 def _may_change(args: Namespace) -> set[str]:
     """Without a named folder, another micro-batch or a longer schedule is another run from its first step."""
-    if args.output_dir:
+    if args.output_dir or os.environ.get(CONTINUE):
         return options.MAY_CHANGE
     is_constant = args.schedule == "constant" and not args.warmup
     return options.MAY_CHANGE - ({"batch_size"} if is_constant else {"batch_size", "epochs"})

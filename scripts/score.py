@@ -139,10 +139,8 @@ def choose_split(data: Data, model: Any, wanted: str | None, run_dir: Path, acce
 
 
 def write(folder: Path, model: Any, data: Data, split: Split, metrics: Metrics, scores: Any, rows: list[Any]) -> None:
-    names = [
-        name.rpartition(" row ")[2] if str(name).startswith(f"{split.name} row ") else name for name in split.names()
-    ]
-    files = not all(str(name).isdecimal() for name in names)
+    names = split.names() if split.has_files or model.task == "regression" else split.rows.tolist()
+    files = split.has_files
     lines = [[Path(data.source, names[key]) if files else names[key], *cells.values()] for _, key, cells in rows]
     tools.write_csv(folder / "samples.csv", [["path" if files else "row", *rows[0][2]], *lines])
     label = "scored" if len(data.evaluation) == 1 and split.name == "train" else split.name

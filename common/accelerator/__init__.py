@@ -19,8 +19,8 @@ EXPORTS = {
     "processes.launch": ["join_processes", "local_processes", "tune_gpus"],
     "processes.machine": ["available_cores", "bfloat16_hint", "processor_has"],
     "processes.workers": ["end_with_parent", "obey_only_parent"],
-    "code": ["is_own_file"],
-    "record.lookup": ["runs_to_continue"],
+    "code": ["edited", "is_own_file"],
+    "record.lookup": ["is_other_command", "named_run", "with_continued_folder"],
     "record.merging": ["is_timing"],
     "record.metrics_log": ["UNTIMED_STEPS", "Scores"],
     "secrets": ["HIDDEN"],
@@ -31,7 +31,7 @@ EXPORTS = {
     "saving.lock": ["Lock"],
     "saving.precision": ["as_saved", "full_float32"],
     "saving.values": ["is_own_class", "parts_of"],
-    "settings": ["Settings"],
+    "settings": ["CONTINUE", "Settings"],
 }
 
 

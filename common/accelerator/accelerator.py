@@ -3,10 +3,11 @@
 import atexit
 import contextlib
 import inspect
+import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from . import arguments, secrets
+from . import arguments, secrets, settings_files
 from .batches import gathering
 from .batches.loader import Loader
 from .console import say
@@ -25,20 +26,21 @@ from .files import as_json, read_json, write_whole
 from .observer import notify
 from .processes import launch
 from .processes.exchange import collectives
-from .processes.group import from_main
+from .processes.group import from_main, on_main
 from .record import lookup
 from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
+from .record.run_dir import RunDir
 from .run.counting import Resumed
 from .run.evaluation import Evaluations
 from .run.run import Phase, Run
 from .saving import frames
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
-from .settings import COUNTS, Arguments, Settings
+from .settings import CONTINUE, Arguments, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
 from .steps.pending import Logged
-from .steps.position import Length
+from .steps.position import ENDLESS, EpochNumbers, Length, Position
 from .steps.prepared import Prepared
 
 STATE_NOTE = "saved_by.json"
@@ -49,8 +51,11 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         ours = {each.name: kwargs.pop(each.name) for each in fields(Arguments) if each.name in kwargs}
-        settings = Settings(**ours)
-        notify("settings", settings=settings)
+        changes: dict[str, Any] = {}
+        settings = Settings.of(**ours)
+        notify("settings", settings=settings, changes=changes)
+        settings = replace(settings, **changes)
+        settings_files.watch(settings_files.named_in(settings.config))
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         refuse_if_any(settings.faults() + arguments.faults_in(given), "Accelerator cannot take these arguments:")
         # A library may make an accelerator to learn the device, on one process and at any time.
@@ -58,32 +63,49 @@ class Accelerator(accelerate.Accelerator):
         is_for_a_run = (settings.run_dir or ours.get("config") is not None) and not within_run
         is_on_every_process = is_for_a_run or not launch.has_accelerator
         cpu = arguments.join(given)
-        if is_on_every_process:
-            lookup.Launch.id = from_main(uuid.uuid4().hex)
-        settings.folder = lookup.first_folder(settings, within_run)
-        if is_on_every_process:  # another machine may not see the main one's disk
-            main_folder = from_main(settings.folder)
-            settings.folder = settings.named_folder or main_folder
-        settings.logs = str(settings.folder / "logs")
-        super().__init__(**arguments.completed(given, cpu, settings.logs))
+        super().__init__(**arguments.completed(given, cpu))
         self._accumulation = self.gradient_state.num_steps
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # or a scheduler counts micro-batches too
-        self._start(settings)
         if is_on_every_process:
+            lookup.Launch.id = from_main(uuid.uuid4().hex)
             launch.after_accelerator(self, settings.bitwise, settings.bitwise_threads)
-            shared = {name: getattr(settings, name) for name in (*COUNTS, "bitwise", "best", "overwrite")}
-            arguments.refuse_other_configs(settings.config | shared, ours.get("config"))
-
-    def _start(self, settings: Settings) -> None:
+            settings = arguments.agreed(settings, ours.get("config"))
+            settings = replace(settings, continued=on_main(lambda: lookup.continued_folder(settings)))
+        elif not within_run:
+            settings = replace(settings, continued=lookup.continued_folder(settings))
         self._settings = settings
-        self._prepared = Prepared(self, settings)
+        self._run_dir = RunDir.of(settings)
+        self._already_finished: bool | None = None
+        self._start()
+
+    def _start(self) -> None:
+        self._prepared = Prepared(self, self._settings)
         self._evaluations = Evaluations(self._prepared)
         self._run: Run | None = None
+        self._prepared_for_run = 0, 0  # models and optimizers
 
     @property
     def run_dir(self) -> Path:
-        self._settings.folder_was_read = True
-        return self._settings.folder
+        return self._run_dir.ask()
+
+    @property
+    def project_dir(self) -> str | None:
+        return self._with_run_dir(self.project_configuration.project_dir)
+
+    @property
+    def logging_dir(self) -> str | None:
+        return self._with_run_dir(self.project_configuration.logging_dir)
+
+    def _with_run_dir(self, folder: str | None) -> str | None:
+        """Accelerate's constructor only looks whether there is one."""
+        return str(self.run_dir / "logs") if folder == arguments.LOGS and "_run_dir" in vars(self) else folder
+
+    @property
+    def already_finished(self) -> bool:
+        """Whether the run had finished before this launch, so that `epochs` yields nothing."""
+        if self._already_finished is None:
+            raise UserError("accelerator.already_finished is known only once accelerator.epochs has been called.")
+        return self._already_finished
 
     @property
     def updates(self) -> int:
@@ -117,16 +139,8 @@ class Accelerator(accelerate.Accelerator):
         files       JSON files for the run's folder, by name; "model.json" adds to the run's own
         """
         self._refuse_if_looping("a description")
-        settings = self._settings
-        settings.may_change |= set(may_change)
-        if command:
-            settings.script = Path(command[0]).absolute()
-            settings.argv = list(command[1:])
-        if flags is not None:
-            settings.flags |= flags.keys()
-            settings.add_to_config(flags)
-        settings.facts |= facts or {}
-        settings.files |= files or {}
+        self._settings = self._settings.described(flags, may_change, command, facts, files)
+        settings_files.watch(settings_files.named_in(self._settings.config))
 
     def epochs(
         self,
@@ -141,16 +155,18 @@ class Accelerator(accelerate.Accelerator):
         The loops end after `max_updates`, with the code after that epoch's batches. `weights`, an EMA say, is saved
         in place of the model.
         """
-        numbers: Sequence[int] = range(epochs) if isinstance(epochs, int) else list(epochs)
+        numbers = EpochNumbers(epochs)
         if not (isinstance(loader, Loader) and self._models):
             raise UserError(
                 "accelerator.epochs needs a prepared model, and the loader that `prepare` returned. "
                 "After free_memory(), prepare them again: it forgets what was prepared."
             )
         if self._run:
-            raise UserError(f"an accelerator has one loop over epochs. {TWO_STAGES}")
-        if not (numbers and loader.length):
-            raise UserError(f"there is nothing to train on: {len(numbers)} epochs of {loader.length} batches.")
+            self._try_again(self._run, loader)
+        if not (numbers.count and loader.length):
+            raise UserError(f"there is nothing to train on: {numbers.count} epochs of {loader.length} batches.")
+        if numbers.count == ENDLESS and max_updates is None:
+            raise UserError("endless epochs need max_updates=. It may be large, since `break` ends a run too.")
         if max_updates is not None and not (max_updates == int(max_updates) > 0):
             raise UserError(f"max_updates: expected a whole number from 1, not {max_updates!r}.")
         optimised = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)}
@@ -165,9 +181,29 @@ class Accelerator(accelerate.Accelerator):
             launch.compute_bitwise(self.device, self._settings.bitwise_threads)
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # another accelerator may have reset it
         length = Length(numbers, max_updates and int(max_updates), loader.length, self.gradient_accumulation_steps)
-        self._run = Run(self, self._evaluations, state, loader, length)
+        self._run = Run(self, self._settings, self._run_dir, self._evaluations, state, loader, length)
+        self._prepared_for_run = len(self._models), len(self._optimizers)
+        self._already_finished = self._run.record.is_finished
+        if self._settings.continued:
+            os.environ.pop(CONTINUE, None)  # it means one run
         skipped = self._run.position.epochs
         return Resumed(self._run.remaining_epochs(), skipped) if skipped else self._run.remaining_epochs()
+
+    def _try_again(self, run: Run, loader: Loader) -> None:
+        """A script may, until it has taken a step, as find_executable_batch_size does."""
+        if not run.is_untrained:
+            raise UserError(f"an accelerator has one loop over epochs. {TWO_STAGES}")
+        if (len(self._models), len(self._optimizers)) != self._prepared_for_run:
+            raise UserError("the first try's model or optimizer is still prepared. Begin each with free_memory().")
+        self._withdraw(run)
+        self._prepared.pending.forget_losses(run.steps.number)
+        self._prepared.loaders = [loader if each is run.loader else each for each in self._prepared.loaders]
+
+    def _withdraw(self, run: Run) -> None:
+        run.close()
+        self._run_dir.withdraw()
+        self._run = None
+        self._prepared.position = Position()
 
     def _state(self, models: list[Any], optimizers: list[Any], weights: nn.Module | None) -> TrainingState:
         others = [*(each.scheduler for each in self._schedulers), *self._custom_objects]
@@ -250,9 +286,11 @@ class Accelerator(accelerate.Accelerator):
         raise UserError("skip_first_batches is not needed: accelerator.epochs resumes within an epoch. Remove it.")
 
     def free_memory(self, *objects: Any) -> Any:
+        if self._run and self._run.phase is Phase.LOOP_LEFT and self._run.is_untrained:
+            self._withdraw(self._run)
         if not self._run or not self._run.is_open:
             position = self._prepared.position
-            self._start(self._settings)
+            self._start()
             self._prepared.position.updates = position.updates
         return super().free_memory(*objects)
 
@@ -356,7 +394,6 @@ class Accelerator(accelerate.Accelerator):
             latest.collectives_before += collectives() - before
 
     def init_trackers(self, project_name: str, config: Row | None = None, init_kwargs: Row | None = None) -> None:
-        self._settings.folder_was_read |= bool(self.log_with) and self.project_dir == self._settings.logs
         super().init_trackers(project_name, secrets.hidden(config), init_kwargs or {})
 
     def log(

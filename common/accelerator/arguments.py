@@ -11,9 +11,10 @@ from . import secrets
 from .errors import refuse_if_any
 from .processes import launch
 from .processes.exchange import exchange
-from .settings import RANKS, differences
+from .settings import COUNTS, RANKS, Settings, are_equal, without_flags
 
 SHARDING = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin torch_tp_plugin parallelism_config"
+LOGS = "<run_dir>/logs"  # stands for Accelerate's project_dir until the run's folder is settled
 TIMEOUT = timedelta(minutes=10)
 
 
@@ -38,7 +39,7 @@ def join(arguments: dict[str, Any]) -> bool:
     return launch.join_processes(handlers_in(arguments)[InitProcessGroupKwargs], bool(arguments.get("cpu")))
 
 
-def completed(arguments: dict[str, Any], cpu: bool, logs: str) -> dict[str, Any]:
+def completed(arguments: dict[str, Any], cpu: bool) -> dict[str, Any]:
     """The arguments for Accelerate."""
     handlers = handlers_in(arguments)
     ddp = handlers.get(DistributedDataParallelKwargs, DistributedDataParallelKwargs(gradient_as_bucket_view=True))
@@ -46,16 +47,39 @@ def completed(arguments: dict[str, Any], cpu: bool, logs: str) -> dict[str, Any]
     handlers[DistributedDataParallelKwargs] = dataclasses.replace(ddp, broadcast_buffers=False)
     arguments.pop("split_batches", None)  # a loader's batches are global ones anyway
     if not getattr(arguments.get("project_config"), "project_dir", None):
-        arguments["project_dir"] = arguments.get("project_dir") or logs
+        arguments["project_dir"] = arguments.get("project_dir") or LOGS
     loading = DataLoaderConfiguration(even_batches=False)
     return arguments | {"cpu": cpu, "kwargs_handlers": list(handlers.values()), "dataloader_config": loading}
 
 
-def refuse_other_configs(config: dict[str, Any], given: Any) -> None:
-    """Paths, ranks and secrets may differ between machines."""
-    given = given if hasattr(given, "items") or given is None else vars(given)
+def agreed(settings: Settings, given_config: Any) -> Settings:
+    """Every process calls it. Paths, ranks and secrets may differ between machines.
+
+    Under one command, folders differ only if the clock or chance has named them. The main process's counts then.
+    """
+    given = given_config if hasattr(given_config, "items") or given_config is None else vars(given_config)
     local = {name for name, value in (given or {}).items() if isinstance(value, Path)} | set(RANKS)
-    everyone = exchange(secrets.blanked({name: value for name, value in config.items() if name not in local}))
-    for rank, theirs in enumerate(everyone):
-        found = differences(everyone[0], theirs, f"on process {rank}")
-        refuse_if_any(found, "the machines were given different options. Run the same command on each:")
+    commands = exchange((without_flags(secrets.blanked(list(settings.argv)), set(RANKS)), settings.run_dir))
+    main_command, main_folder = commands[0]
+    if all(command == main_command for command, _ in commands):
+        for name, value in settings.config.items():
+            is_in_folder = bool(
+                settings.run_dir and value and isinstance(value, str) and value in str(settings.run_dir)
+            )
+            if any(folder != main_folder for _, folder in commands) and is_in_folder:
+                local.add(name)
+        settings = dataclasses.replace(settings, run_dir=main_folder)
+
+    shared = {name: getattr(settings, name) for name in (*COUNTS, "bitwise", "best", "overwrite")}
+    config = {name: value for name, value in (settings.config | shared).items() if name not in local}
+    first, *others = exchange(secrets.blanked(config))
+    for rank, theirs in enumerate(others, 1):
+        differing = [name for name in first | theirs if not are_equal(first.get(name), theirs.get(name))]
+        refuse_if_any(
+            [
+                f"{name} is {first.get(name, 'absent')}, but {theirs.get(name, 'absent')} on process {rank}"
+                for name in differing
+            ],
+            "the machines were given different options. Run the same command on each:",
+        )
+    return settings

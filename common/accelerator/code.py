@@ -6,7 +6,6 @@ import hashlib
 import os
 import sys
 import sysconfig
-import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,8 +15,6 @@ OUR_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]  # `common`, or a 
 LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
 
 Code = dict[str, dict[str, Any]]  # by module: its path from the script's folder, its digest, and each flag's digest
-
-first_read = weakref.WeakKeyDictionary[ModuleType, bytes]()  # a file may be edited while its module runs
 
 
 @functools.cache
@@ -41,10 +38,16 @@ def sources(script: Path) -> dict[str, tuple[str, bytes]]:
         file = str(module.__file__)
         is_script = os.path.abspath(file) == str(script)
         if is_script or not name.startswith(("common.", "__")):
-            if module not in first_read:
-                first_read[module] = Path(file).read_bytes()
-            found[SCRIPT if is_script else name] = os.path.relpath(file, script.parent), first_read[module]
+            found[SCRIPT if is_script else name] = os.path.relpath(file, script.parent), text_of(module)
     return found
+
+
+def text_of(module: ModuleType) -> bytes:
+    """As it was first read, since a file may be edited while its module runs. A reload brings a new spec."""
+    read = vars(module).get("__first_read__")
+    if not read or read[0] is not module.__spec__:
+        read = vars(module)["__first_read__"] = module.__spec__, Path(str(module.__file__)).read_bytes()
+    return read[1]
 
 
 def describe(script: Path) -> Code:
@@ -97,13 +100,20 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def edited(now: Code, before: Code, script: Path) -> list[str]:
-    """The files that differ. A module that is imported only later in the run is looked for where it was."""
-    found = []
+def as_now(before: Code, script: Path) -> Code:
+    """Those modules as they are now, without the flags that they have gained.
+
+    One that is imported only later in the run is looked for where it was.
+    """
+    imported = describe(script)
+    found = {}
     for name, theirs in before.items():
-        ours = now.get(name)
-        if not ours and (file := script.parent / theirs["path"]).is_file():
-            ours = digests(file.read_bytes())
-        if ours and (ours["digest"] != theirs["digest"] or not theirs["flags"].items() <= ours["flags"].items()):
-            found.append(theirs["path"])
+        file = script.parent / theirs["path"]
+        if ours := imported.get(name) or file.is_file() and digests(file.read_bytes()):
+            flags = {flag: ours["flags"].get(flag) for flag in theirs["flags"]}
+            found[name] = theirs | {"digest": ours["digest"], "flags": flags}
     return found
+
+
+def edited(before: Code, script: Path) -> list[str]:
+    return [module["path"] for name, module in as_now(before, script).items() if module != before[name]]

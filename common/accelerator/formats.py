@@ -24,16 +24,14 @@ FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
 # The flags under which today's readers parse as those of formats 1 to 3 did.
 FORMER_FLAGS = {"group_by": "none", "encoding": "cp1252"}
-# The digests of the shipped scripts as format 4 was released.
+# The digests of the shipped scripts as formats 4 and 5 were released.
 RELEASED = {
-    "cifar100": "cb43b2ef36e3bd5f",
-    "fashion_mnist": "d0225d63950b623d",
-    "segmentation": "7ab90a05263ef867",
-    "regression": "70dff75e98db6ff6",
+    "cifar100": ("cb43b2ef36e3bd5f", "2a01ddead5a04e6c"),
+    "fashion_mnist": ("d0225d63950b623d", "d0225d63950b623d"),
+    "segmentation": ("7ab90a05263ef867", "89477ae16128da69"),
+    "regression": ("70dff75e98db6ff6", "82dac05bce10205c"),
 }
 ALIASES = {"total_epochs": "epochs", "mask_column": "label_column"}
-# What the upgrade to format 4 takes out of a copied script, which leaves it the same code.
-UPGRADE_EDITS = rb", run_earlier_template|run_earlier_template\(__file__\)|,\s*keeps_folders=True"
 
 Stored = dict[str, Any]
 
@@ -66,6 +64,9 @@ def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoc
         "has_variables": False,
         "guessed_secrets": None,
         "asked": {},
+        "settings_files": {},
+        "opening_cell": None,
+        "notebook": None,
         "given": sorted(given_flags(record)),
         "place_in_launch": FIRST_IN_LAUNCH,
         "is_result": "train_seconds" in record,
@@ -103,14 +104,12 @@ def upgraded_card(card: Stored, results: Stored, folder: Path, script: Path) -> 
 def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
     """The options and the code."""
     version = record.get("format_version", 1)
-    if version > 4:
-        return {}
-    options = upgraded_options(record)
-    if version == 4:
-        is_ours = record["code"].get(code.SCRIPT, {}).get("digest") == RELEASED.get(script.stem, "")
+    options = record["options"] if version > 4 else upgraded_options(record)
+    if version >= 4:
+        is_ours = record.get("code", {}).get(code.SCRIPT, {}).get("digest") in RELEASED.get(script.stem, ())
         if is_ours and is_shipped(script):
             return {"options": options, "code": {}}
-        return {"options": options, "code": unredacted(record["code"], folder, script)}
+        return {"options": options, "code": unredacted(record["code"], folder, script)} if version == 4 else {}
     copies = {} if is_shipped(script) else record.get("sources", {})
     modules = {}
     for number, (path, digest) in enumerate(copies.items()):
@@ -118,7 +117,7 @@ def upgraded_origin(record: Stored, folder: Path, script: Path) -> Stored:
         found: Stored = {"digest": None, "flags": {}}
         for file in copy, copy.with_stem(f"{copy.stem}-{digest}"):
             with contextlib.suppress(OSError):
-                found = code.digests(re.sub(UPGRADE_EDITS, b"", file.read_bytes()))
+                found = code.digests(file.read_bytes())
         name = path.removesuffix(".py").replace("/", ".") if number else code.SCRIPT
         modules[name] = {"path": path} | found
     return {"options": options, "code": modules}

@@ -1,7 +1,7 @@
 """The one hook through which another program watches a run. verify.py uses it.
 
 Event          Details             When
-"settings"     settings            an accelerator is being made, and its settings may still be changed
+"settings"     settings, changes   an accelerator is being made, and takes what is put into `changes`
 "began"        run                 `epochs()` has restored the run
 "micro-batch"  run                 the body of the training loop is about to run
 "backward"     loss                `accelerator.backward` was called

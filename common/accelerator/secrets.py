@@ -10,7 +10,7 @@ import json
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -86,7 +86,7 @@ def found_in(value: Any) -> list[Secret]:
     return found
 
 
-def hidden_in_command(words: list[str], known: list[Secret]) -> list[str]:
+def hidden_in_command(words: Sequence[str], known: Sequence[Secret]) -> list[str]:
     """Also by value, since a flag may be abbreviated."""
     texts = {each.text for each in known}
     shown = []

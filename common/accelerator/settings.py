@@ -3,11 +3,12 @@
 import json
 import re
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from . import code, secrets
+from . import code, notebook, secrets, settings_files
 
 RANKS = ("rank", "local_rank")  # launchers put these among a script's options
 NO_PART_OF_A_RUN = (*RANKS, "overwrite", "allow_changed_model")
@@ -15,7 +16,7 @@ COUNTS = ("micro_batch", "bitwise_threads", "save_every", "save_every_epochs", "
 CONTINUE = "DDP_RECIPES_CONTINUE"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Arguments:
     """What `Accelerator` takes beside Accelerate's own arguments."""
 
@@ -38,37 +39,83 @@ class Arguments:
     log_every: int = 20  # updates per row of the training loss in metrics.jsonl
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings(Arguments):
-    """With what `describe` and the lookup of the folder have added. The config holds no secret."""
+    """With the command, and with what `describe` has added. The config holds no secret."""
 
-    script: Path = field(default_factory=lambda: Path(sys.argv[0]).absolute())
-    argv: list[str] = field(default_factory=lambda: sys.argv[1:], repr=False)
-    hidden: list[secrets.Secret] = field(default_factory=list, repr=False)  # what was taken out of the config
-    flags: set[str] = field(default_factory=set)  # the keys of the config that are flags
+    script: Path = Path()
+    argv: Sequence[str] = field(default=(), repr=False)
+    modules: code.Code = field(default_factory=dict)  # as they were when the accelerator was made
+    is_interactive: bool = False  # there is no script file, as in a notebook
+    cell: str | None = None  # then a digest of the cell that has made the accelerator
+
+    first_config: dict[str, Any] = field(default_factory=dict)  # before `describe`
+    hidden: Sequence[secrets.Secret] = field(default=(), repr=False)  # what was taken out of the config
+    flags: frozenset[str] = frozenset()  # the keys of the config that are flags
+    folder_flags: frozenset[str] = frozenset()  # those that name the run's folder, and so are no part of the config
+    file_digests: dict[str, str] = field(default_factory=dict)  # of the files of settings that the config names
     facts: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
 
     runs: Path = Path("runs")  # holds the default folders
     continued: Path | None = None  # the folder that CONTINUE names, if it means this run
-    folder: Path = Path()  # a default one may change at `epochs()`, when the data is known
-    folder_was_read: bool = False
-    tag: object = None  # of a new default folder
-    logs: str = ""  # Accelerate's project_dir, unless the script has named one
 
-    def __post_init__(self) -> None:
-        self.run_dir = Path(self.run_dir).expanduser() if self.run_dir else None
-        self.may_change = {self.may_change} if isinstance(self.may_change, str) else set(self.may_change)
-        self.bitwise = bool(self.bitwise)
-        # The flag that names the run's folder is no part of the config either.
-        words = self.words()
-        self.folder_flags = {
-            flag for flag, value in zip(words, words[1:]) if self.is_run_dir(value) and flag[:1] == "-"
-        }
-        given = self.config
-        self.config = {}
-        self.add_to_config(given)
-        self.first_config = dict(self.config)
+    @classmethod
+    def of(cls, **arguments: Any) -> "Settings":
+        given = cls(**arguments)
+        is_interactive = notebook.is_interactive()
+        settings = replace(
+            given,
+            run_dir=Path(given.run_dir).expanduser() if given.run_dir else None,
+            config={},
+            may_change=frozenset([given.may_change] if isinstance(given.may_change, str) else given.may_change),
+            bitwise=bool(given.bitwise),
+            is_interactive=is_interactive,
+            cell=notebook.running_cell() if is_interactive else None,
+        ).with_command(["notebook"] if notebook.is_ipython() else sys.argv)  # a kernel's arguments are not the user's
+        words = settings.words()
+        named_by = (flag for flag, value in zip(words, words[1:]) if settings.is_run_dir(value) and flag[:1] == "-")
+        settings = settings.with_config(given.config)
+        return replace(settings, first_config=settings.config, folder_flags=frozenset(named_by))
+
+    def described(
+        self,
+        flags: dict[str, Any] | None = None,
+        may_change: Iterable[str] = (),
+        command: Sequence[str] | None = None,
+        facts: dict[str, Any] | None = None,
+        files: dict[str, Any] | None = None,
+    ) -> "Settings":
+        settings = replace(
+            self.with_command(command) if command else self,
+            flags=self.flags.union(flags or ()),
+            may_change=self.may_change.union(may_change),
+            facts=self.facts | (facts or {}),
+            files=self.files | (files or {}),
+        )
+        return settings if flags is None else settings.with_config(flags)
+
+    def with_command(self, command: Sequence[str]) -> "Settings":
+        script = Path(command[0]).absolute()
+        return replace(self, script=script, argv=list(command[1:]), modules=code.describe(script))
+
+    def with_config(self, given: Any) -> "Settings":
+        """By default the config is the command's arguments."""
+        config = self.as_json(given)
+        shown = secrets.hidden(config)
+        unread = set(settings_files.named_in(shown)) - self.file_digests.keys()
+        return replace(
+            self,
+            config=self.config | shown,
+            hidden=[*self.hidden, *secrets.found_in(config)],
+            file_digests=self.file_digests | settings_files.digests(sorted(unread)),
+        )
+
+    def settings_files(self, cell: str | None) -> dict[str, str]:
+        """The digests of those that count as code."""
+        names = settings_files.named_in(self.binding(self.config))
+        unwritten = (name for name in names if not settings_files.was_written(name, cell))
+        return {name: self.file_digests[name] for name in unwritten if name in self.file_digests}
 
     @property
     def named_folder(self) -> Path | None:
@@ -106,12 +153,6 @@ class Settings(Arguments):
         if self.best is not None and not re.fullmatch(r"(min|max):.+", self.best):
             faults.append(f"best: expected min:NAME or max:NAME, not {self.best}")
         return faults
-
-    def add_to_config(self, given: Any) -> None:
-        """By default the config is the command's arguments."""
-        config = self.as_json(given)
-        self.hidden += secrets.found_in(config)
-        self.config |= secrets.hidden(config)
 
     def guessed_secrets(self) -> dict[str, str]:
         """Digests by name. Such a value may be a setting after all, and is too long and random to be found again."""
@@ -153,7 +194,7 @@ def as_text(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
-def flag_names(words: list[str]) -> set[str]:
+def flag_names(words: Sequence[str]) -> set[str]:
     names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
     return names | {name.removeprefix("no_") for name in names}
 
@@ -170,9 +211,5 @@ def without_flags(words: list[Any], names: set[str]) -> list[Any]:
     return kept
 
 
-def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
-    return [
-        f"{name} is {ours.get(name, 'absent')}, but {theirs.get(name, 'absent')} {where}"
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name) and repr(ours.get(name)) != repr(theirs.get(name))  # NaN is NaN
-    ]
+def are_equal(first: Any, second: Any) -> bool:
+    return first == second or repr(first) == repr(second)  # NaN is NaN

@@ -6,19 +6,12 @@ from typing import TYPE_CHECKING, Any
 from common.data.splits import Data, Split, trained_on
 
 if TYPE_CHECKING:
-    from common.data.loading import (
-        as_the_run_cut,
-        is_data_of,
-        load_for_model,
-        load_images,
-        load_segmentation,
-        load_table,
-    )
+    from common.data.loading import as_the_run_cut, load_for_model, load_images, load_segmentation, load_table
     from common.data.new_input import image_files, image_reader, own_size, read_images, read_rows
 
-_LOADING = ["as_the_run_cut", "is_data_of", "load_for_model", "load_images", "load_segmentation", "load_table"]
+_LOADING = ["as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
 __all__ = ["Data", "Split", "as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
-__all__ += ["image_files", "image_reader", "is_data_of", "own_size", "read_images", "read_rows", "trained_on"]
+__all__ += ["image_files", "image_reader", "own_size", "read_images", "read_rows", "trained_on"]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from common.accelerator import Lock, as_json, read_json, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError
 
-FORMAT = 4  # raise it whenever the same files would decode differently
+FORMAT = 5  # raise it whenever the same files would decode differently
 
 
 class Writer:
@@ -73,6 +73,12 @@ class Writer:
         """Of the training split, once that is whole."""
         self._file(f"train.{name}").write(values.tobytes())
         self.layout["train"][name] = [values.dtype.str, ()]
+
+    def mark(self, name: str) -> None:
+        """A trait that holds for all samples."""
+        for split, arrays in self.layout.items():
+            self._file(f"{split}.{name}").write(b"\1")
+            arrays[name] = ["|b1", ()]
 
     def training_array(self, name: str) -> np.ndarray:
         self._file(f"train.{name}").flush()

@@ -6,7 +6,7 @@ import dataclasses
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +15,9 @@ from common.data import hold_out
 from common.data.read_options import ReadOptions
 from common.data.splits import Arrays, Split, cut_splits, limited, noted_hashes, whole_splits
 from common.errors import UserError
+from common.options import context_of
 
 Cut = tuple[Split, list[Split]]  # training and evaluation
-
-
-class StoredRun(NamedTuple):
-    folder: Path
-    source: str  # what --data is now
-    digest: str
-    spec: dict[str, Any] | None  # its classes and sizes, or its columns. Format 1 wrote them only at its end.
 
 
 def encoded(splits: list[Split]) -> dict[str, Any]:
@@ -65,7 +59,7 @@ def stored_cut(folder: Path, stored: dict[str, Arrays], args: Namespace) -> Cut:
 
 def goes_on(args: Namespace) -> bool:
     """Or else it is scored, for which its training rows need not be known."""
-    return bool(getattr(args, "_continued", None))
+    return bool(context_of(args).stored_run)
 
 
 def random_cut(stored: dict[str, Arrays], options: ReadOptions) -> Cut:

@@ -95,7 +95,7 @@ def has_copies(arrays: Arrays) -> bool:
 
 
 def file_names(arrays: Arrays) -> list[str]:
-    if "names" not in arrays or not has_images(arrays) or arrays["names"][:11].tobytes() == b'"train row ':
+    if "trait_files" not in arrays:
         return []
     return json.loads(b"[" + b",".join(arrays["names"].tobytes().splitlines()) + b"]")
 

@@ -1,5 +1,6 @@
 """From --data to `Data`: pick the source's reader, prepare it once per machine, and map the result."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ from common.data.masks import reader as segmentation
 from common.data.read_options import ReadOptions
 from common.data.splits import Arrays, Data, Split, _agreed, cut_splits, noted_hashes
 from common.errors import UserError, warn
+from common.options import StoredRun, context_of, keep
 
 CUTTING = ("val_fraction", "least_held_out", "limit_train", "fold", "accept")  # only a table's scaling follows these
 MOST_SHOWN = 100  # classes
@@ -54,19 +56,6 @@ def load_for_model(args: Namespace, card: dict[str, Any]) -> Data:
 def as_the_run_cut(data: Data, args: Namespace, card: dict[str, Any]) -> tuple[Split, list[Split]]:
     """The training and evaluation splits of a run's own data, with its hold-out and limits."""
     return decisions.stored_cut(Path(card["folder"]), {split.name: split.arrays for split in data.evaluation}, args)
-
-
-def is_data_of(run: decisions.StoredRun, args: Namespace) -> bool:
-    """Whether --data, read as the run has read it, gives the run's samples."""
-    if args.data == "synthetic" or run.digest.startswith("synthetic"):
-        return run.digest.startswith(args.data)
-    if not run.spec:
-        return True  # the accelerator compares the digests
-    try:
-        digest = _for_model(ReadOptions.of(args, run.spec, is_scoring=True, run_digest=run.digest))[1]["digest"]
-    except UserError:  # it has other columns or classes. Any other fault is met again.
-        digest = None
-    return all(each == run.digest for each in gather_object([digest]))
 
 
 def _for_model(options: ReadOptions) -> Stored:
@@ -151,25 +140,32 @@ def _load(
     args: Namespace, task: str, read: Callable[[ReadOptions], Stored], adapt: Callable[[Data], None] | None = None
 ) -> Data:
     """Cuts the splits, checks them, and says what was understood."""
-    options = ReadOptions.of(args, getattr(args, "_table_spec", None), earlier_spec=getattr(args, "_image_spec", None))
-    run = getattr(args, "_continued", None)
-    if run and run.source == args.data:
-        options = ReadOptions.of(args, run.spec or options.model_spec, is_scoring=True, run_digest=run.digest)
-    stored, record = read(options)
+    context = context_of(args)
+    run = context.stored_run
+    if run and (found := _read_as(run, args, read)):
+        keep(args, run.options)
+        options, (stored, record) = found
+    else:
+        context.stored_run = run = None
+        options = _fresh_options(args)
+        stored, record = read(options)
     _raise_doubts(options, record)
-    folder = run.folder if run and record["digest"] == options.run_digest else None
-    splits = decisions.stored_cut(folder, stored, args) if folder else cut_splits(stored, options)
+    splits = decisions.stored_cut(run.folder, stored, args) if run else cut_splits(stored, options)
     data = _agreed(Data(options.data, record["spec"], record["digest"], *splits, task=task))
     # Another processor may judge a near copy otherwise.
     all_splits = [data.train, *data.evaluation]
     main_rows = on_main(lambda: [split.rows for split in all_splits])
     for split, rows in zip(all_splits, main_rows):
         split.rows = rows
-    data.seen_before = getattr(args, "_seen_before", data.seen_before)
+    is_held_out = bool(data.evaluation) and data.evaluation[0].arrays is data.train.arrays
+    data.holds_out_latest = is_held_out and "trait_order" in data.train.arrays and not options.fold
+    if context.base_run:
+        data.seen_before = context.base_run.trained_on
     _leave_out_seen(data)
     data.line = on_main(lambda: linear.fit(data.train)) if task == "regression" else None
     data.summary, data.baseline = on_main(lambda: _inspect(data, options, record))
-    if folder:
+    if run:
+        folder = run.folder
         described, data.seen_before = on_main(lambda: (read_json(folder / "data.json"), noted_hashes(folder)))
         data.summary = described if "splits" in described else data.summary
     if adapt:
@@ -178,6 +174,31 @@ def _load(
         on_main(lambda: _write_check(data, args))
         raise SystemExit(0)
     return data
+
+
+def _fresh_options(args: Namespace) -> ReadOptions:
+    """A --pretrained run keeps its columns, or its classes if they cover the data's."""
+    base = context_of(args).base_run
+    if base and "columns" in base.spec:
+        return ReadOptions.of(args, base.spec)
+    return ReadOptions.of(args, earlier_spec=base.spec if base else None)
+
+
+def _read_as(
+    run: StoredRun, args: Namespace, read: Callable[[ReadOptions], Stored]
+) -> tuple[ReadOptions, Stored] | None:
+    """As the run has read its data, if that gives its samples."""
+    base_columns = _fresh_options(args).model_spec
+    has_same_start = run.options.get("pretrained_checksum") == getattr(args, "pretrained_checksum", None)
+    if run.may_be_replaced and not (has_same_start and base_columns in (None, run.spec)):
+        return None
+    its_args = Namespace(**vars(args) | run.options)
+    options = ReadOptions.of(its_args, run.spec or base_columns, is_scoring=True, run_digest=run.data_digest)
+    found = None
+    with contextlib.suppress(UserError):  # it has other columns or classes. Any other fault is met again.
+        found = read(options)
+    is_its_own = bool(found and found[1]["digest"] == run.data_digest)
+    return (options, found) if all(gather_object([is_its_own])) and found else None
 
 
 def _leave_out_seen(data: Data) -> None:

@@ -103,6 +103,11 @@ class Split:
             return self
         return dataclasses.replace(self, rows=self.rows[~np.isin(self.hashes, hashes)])
 
+    @property
+    def has_files(self) -> bool:
+        """Or else its samples are rows."""
+        return "trait_files" in self.arrays
+
     def names(self) -> list[Any]:
         """Each sample's file, or its row."""
         if "names" not in self.arrays:
@@ -142,6 +147,7 @@ class Data:
     summary: dict[str, Any] = field(default_factory=dict)  # what a reader understood, for data.json
     baseline: dict[str, Any] = field(default_factory=dict)  # the trivial "answer", and its "scores"
     seen_before: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # by the run that it starts from
+    holds_out_latest: bool = False  # of a table's rows, in time
     line: Any = None  # a table's ridge regression
     task: str | None = None  # classification, segmentation or regression
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from common.accelerator import on_main, weights_fingerprint
 from common.data.hub import reason, within_patience
 from common.errors import UserError
+from common.options import context_of
 from common.pretrained import runs
 from common.pretrained.backbone import Backbone
 from common.pretrained.head import Fit, fit_head, freeze_all_but_head, linear_head, load_head
@@ -49,11 +50,13 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     """
     if args.pretrained in (None, "", "none"):
         return None
-    if getattr(args, "_continued", None) and is_gone(args):  # the run has its weights and options already
+    context = context_of(args)
+    goes_on = context.stored_run and not context.stored_run.may_be_replaced
+    if goes_on and on_main(lambda: is_missing_file(str(args.pretrained))):  # the run has its weights already
         return None
     if on_main(lambda: runs.is_of_same_task(args)):
         return runs.start_from(args)
-    if "sync_batchnorm" not in args:
+    if context.models is None:
         raise UserError(f"--pretrained {args.pretrained} is no run of this script.")
     if "model" in args.given and "pretrained" not in args.given and "recipe" not in args.given:
         args.pretrained = _usual_weights(args.model)  # the recipe was chosen for the user, and the model by the user
@@ -65,7 +68,7 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     found = RESNETS.get((depth, "layer1.0.conv3.weight" in weights))
     # A name counts for more than the weights' shapes, which many of timm's models share with a ResNet.
     named = named or (args.model if "model" in args.given else None)
-    if timm and named and named not in (*RESNETS.values(), "compact", "speedrun", "unet"):
+    if timm and named and named not in (*RESNETS.values(), *context.models):
         found = named
     if found is None:
         advice = " If it is another of timm's models, name it with --model." if timm else ""
@@ -77,12 +80,6 @@ def fetch(args: Namespace, timm: bool = False) -> Weights | None:
     args.model = found
     vars(args).update({name: each for name, each in normalisation.items() if name not in args.given})
     return weights
-
-
-def is_gone(args: Namespace) -> bool:
-    """Under --overwrite a new run may begin, so there it is an error."""
-    source = getattr(args, "pretrained", None)
-    return bool(source) and not args.overwrite and on_main(lambda: is_missing_file(str(source)))
 
 
 def is_missing_file(source: str) -> bool:

@@ -15,7 +15,6 @@ from common.errors import UserError, a_few, warn
 
 # What a run's model, and what it is fed, depend on. Each is the run's unless it is given.
 INHERITED = "model mean std small_stem fine magnify hidden target drop categorical missing".split()
-TASKS = {"target": "regression", "mask_threshold": "segmentation", "labels": "classification"}  # by a flag of each
 
 
 class Run(dict[str, Tensor]):
@@ -40,31 +39,19 @@ class Run(dict[str, Tensor]):
 
 def is_of_same_task(args: Namespace) -> bool:
     folder = Path(args.pretrained).expanduser()
-    task = next(task for flag, task in TASKS.items() if flag in args)
-    return (folder / "model.json").exists() and read_card(folder)["task"] == task
-
-
-def was_replaced(stored_options: dict[str, Any], spec: dict[str, Any] | None) -> bool:
-    """Whether the run that a stored one started from has other weights or columns by now."""
-    folder = Path(stored_options.get("pretrained") or "").expanduser()
-    if not (stored_options.get("starts_from_run") and folder.exists()):
-        return False
-    if spec and "columns" in spec and spec != read_card(folder)["spec"]:
-        return True
-    return weights_fingerprint(read_weights(folder, best=False)[0]) != stored_options["pretrained_checksum"]
+    return (folder / "model.json").exists() and read_card(folder)["task"] == options.context_of(args).task
 
 
 def start_from(args: Namespace) -> Run:
     """Sets the run's options in `args`."""
     folder = Path(args.pretrained).expanduser()
-    card, args._seen_before = on_main(lambda: (read_card(folder), trained_on(folder, args.accept)))
+    card, hashes = on_main(lambda: (read_card(folder), trained_on(folder, args.accept)))
     inherited = {name: card["options"][name] for name in INHERITED if name in card["options"] and name in args}
     if card["task"] == "classification":
         inherited |= {"image_size": card["spec"]["image_size"], "resize": card["spec"].get("resize", "crop")}
     options.adapt(args, inherited)
     args.starts_from_run = True
-    args._table_spec = card["spec"] if card["task"] == "regression" else None
-    args._image_spec = None if card["task"] == "regression" else card["spec"]
+    options.context_of(args).base_run = options.BaseRun(card["spec"], hashes)
     run = Run(on_main(lambda: {name: each.clone() for name, each in read_weights(folder, best=False)[0].items()}))
     run.classes = card["spec"].get("classes")
     args.pretrained_checksum = weights_fingerprint(run)  # other weights under the same name make another run

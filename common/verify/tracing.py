@@ -123,17 +123,16 @@ class Tracer:
         self.heartbeat.value += 1
         getattr(self, "on_" + event.replace("-", "_").replace(" ", "_"))(**details)
 
-    def on_settings(self, settings: Any) -> None:
+    def on_settings(self, settings: Any, changes: dict[str, Any]) -> None:
         if self.orders.only_find_run_dir:
             self.trace.run_dir = settings.run_dir or settings.runs
             raise SystemExit(0)
         if self.orders.lockstep and self.orders.lockstep.processes == 1:
-            settings.micro_batch = None
-            settings.bitwise = False
+            changes.update(micro_batch=None, bitwise=False)
         self.noise.samples = 0
-        settings.runs = self.folder / "runs"
+        changes["runs"] = self.folder / "runs"
         if settings.run_dir and not settings.run_dir.is_relative_to(self.folder):
-            settings.run_dir = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
+            changes["run_dir"] = self.folder / f"run-{zlib.crc32(bytes(settings.run_dir)):08x}"
 
     def on_began(self, run: Any) -> None:
         self.run = run

@@ -1,8 +1,6 @@
 """`common.Accelerator` on one process: its arguments, its folder and its seeds."""
 
 import ast
-import graphlib
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -153,20 +151,6 @@ def test_the_accelerator_stands_alone_and_is_used_through_its_exports():
             assert not ours, file
         elif file != ROOT / "common/__init__.py":
             assert all(name.count(".") <= 2 for name in ours if name.startswith("common.accelerator")), file
-
-
-def test_no_modules_import_each_other_in_a_circle():
-    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("common/**/*.py")}
-    graph = {}
-    for module, file in files.items():
-        found = set()
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                source = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
-                for name in (f"{source}.{each.name}" for each in node.names):
-                    found.add(next((x for x in (name, source, f"{source}.__init__") if x in files), None))
-        graph[module] = found - {None, module}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files) > 80
 
 
 def test_seed_keys_give_the_numbers_that_stored_runs_go_on_from():

@@ -1,10 +1,10 @@
 """Which run a command continues: its own unfinished one, and never another's or a finished result."""
 
-import builtins
 import io
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,9 +17,10 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from common import Accelerator
+from common.accelerator import settings_files
 from common.accelerator.batches.data_sketch import SAMPLES, Readings
-from common.accelerator.record import lookup
-from common.accelerator.record.folder import RunFolder
+from common.accelerator.record import run_dir
+from common.accelerator.saving.lock import Lock
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 CONTINUE = "DDP_RECIPES_CONTINUE"
@@ -138,9 +139,11 @@ def test_a_start_opens_no_folder_of_another_config_and_no_backup(monkeypatch):
 
 
 def test_a_run_that_another_job_is_training_is_left_to_it(monkeypatch):
-    monkeypatch.setattr(lookup, "LOCK_PATIENCE_SECONDS", 0)
-    (other_job := RunFolder(trained(killed=True))).claim()
-    assert resumed(trained()) == 0 and checkpoint_steps(other_job.path) == [2, 4]
+    monkeypatch.setattr(run_dir, "LOCK_PATIENCE_SECONDS", 0)
+    folder = trained(killed=True)
+    assert (other_job := Lock(folder / ".lock")).take(0)
+    assert resumed(trained()) == 0 and checkpoint_steps(folder) == [2, 4]
+    other_job.release()
 
 
 def test_overwrite_replaces_only_a_different_run(capsys):
@@ -161,23 +164,80 @@ def test_overwrite_asks_where_a_changed_key_may_be_a_secret(monkeypatch):
     assert resumed(again()) == 4
 
 
-def test_a_script_that_uses_its_folder_early_keeps_it_and_costs_another_run_nothing():
-    used = []
+@pytest.mark.parametrize("save_every_epochs", [1, 9])
+def test_a_folder_that_the_script_has_used_stops_another_run_and_keeps_its_files(save_every_epochs):
+    def with_vocabulary(seed, **more):
+        early = lambda folder: (folder / "vocab.txt").write_text(f"of seed {seed}")  # noqa: E731
+        return trained(early=early, seed=seed, save_every_epochs=save_every_epochs, **more)
 
-    def early(folder):
-        used.append(folder)
-        (folder / "samples").mkdir(parents=True, exist_ok=True)
-
-    (trained(early=early, killed=True) / "best.pt").write_text("of seed 0")
-    assert resumed(second := trained(early=early, seed=1)) == 0 and (second / "samples").is_dir()
-    (second / "best.pt").write_text("of seed 1")
-    assert resumed(first := trained(early=early)) == 4 and (first / "best.pt").read_text() == "of seed 0"
-    assert used[1:] == [second, first]
+    folder = with_vocabulary(0, killed=True)
+    assert f"{folder} holds a different run" in refusal(with_vocabulary, 1)
+    assert (folder / "vocab.txt").read_text() == "of seed 0" and list(Path("runs").iterdir()) == [folder]
+    assert with_vocabulary(0) == folder and resumed(folder) == (4 if save_every_epochs == 1 else 0)
+    assert with_vocabulary(1) != folder and not (folder / ".early-files").exists()
 
 
-def test_without_a_script_file_a_finished_run_is_not_taken_for_this_one(monkeypatch):
-    monkeypatch.setattr(builtins, "__IPYTHON__", True, raising=False)
-    assert "no script file" in refusal(lambda: [trained(run_dir="run") for _ in range(2)])
+def test_a_default_folder_follows_from_the_options_and_the_data():
+    first = trained()
+    shutil.rmtree("runs")
+    assert trained() == first
+    for other in {"seed": 1}, {"data": with_one_value_changed(1)}, {"config": {"lr": 1}}:
+        shutil.rmtree("runs")
+        assert trained(**other) != first
+
+
+def test_a_deleted_run_hides_no_later_one():
+    finished, unfinished = trained(), trained(killed=True)
+    shutil.rmtree(finished)
+    assert trained() == unfinished and resumed(unfinished) == 4
+
+
+def test_a_folder_that_has_only_a_scripts_files_is_not_handed_to_another_run():
+    (left := Accelerator(config={}).run_dir / "vocab.txt").write_text("of a launch that failed")
+    assert trained(early=str) != left.parent
+
+
+def test_the_variable_yields_to_no_named_folder_but_stops_at_a_finished_run(monkeypatch, capsys):
+    trained(run_dir="old", killed=True)
+    monkeypatch.setenv(CONTINUE, "old")
+    assert resumed(trained(run_dir="new")) == 4 and f"as {CONTINUE} says, and not new" in capsys.readouterr().out
+    monkeypatch.setenv(CONTINUE, "old")
+    assert "the finished run in old, but the command names new" in refusal(lambda: trained(run_dir="new"))
+    assert not Path("new").exists()
+
+
+SETTINGS = {
+    "c.json": ('{"noise": 0}', '{ "noise":\n0 }', '{"noise": 1}'),
+    "c.yaml": ("noise: 0\npassword: a", "noise: 0  # mine\npassword: b", "noise: 1"),
+    "c.toml": ("noise = 0", "noise=0 # mine", "noise = 1"),
+    "c.ini": ("[a]\nnoise = 0", "; mine\n[a]\nnoise: 0", "[a]\nnoise = 1"),
+}
+
+
+def as_the_user(file, text):
+    """Another process writes it."""
+    subprocess.run(["tee", file], input=text.encode(), check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("file", SETTINGS)
+def test_a_file_of_settings_counts_as_code(file):
+    first, same, other = SETTINGS[file]
+    config = {"overrides": [f"base={file}"]}
+    as_the_user(file, first)
+    folder = trained(config=config, killed=True, early=lambda _: as_the_user(file, other))
+    assert f"{file} has been edited" in refusal(lambda: trained(config=config, run_dir=folder))
+    assert resumed(trained(config=config)) == 0
+    as_the_user(file, same)
+    assert trained(config=config) == folder and resumed(folder) == 4
+
+
+def test_a_file_that_the_script_writes_is_no_file_of_settings(monkeypatch, capsys):
+    as_the_user("scores.json", "{}")
+    for text in "[1]", "[2]":
+        monkeypatch.setattr(settings_files, "written", set())  # as in a new process
+        trained(config={"output": "scores.json"}, run_dir="run")
+        Path("scores.json").write_text(text)
+    assert "already finished" in capsys.readouterr().out
 
 
 def sweep(kill_in=None, name=lambda _: None, scales=(1, 2, 3)):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import refusal, results, rewind, script, script_file, weight_gap, words
 
+from common import options
 from common.data import cache, hold_out
 from common.data.tables import columns
 
@@ -47,9 +48,16 @@ def is_as_unbroken(folder):
     )
 
 
-@pytest.mark.parametrize("is_named", [False, True])
-def test_new_rules_for_columns_and_hold_outs_reach_only_new_runs(unfinished, new_defaults, is_named):
-    train(*["--output-dir", unfinished, "--overwrite"] * is_named)
+def test_a_default_folders_run_gives_a_command_none_of_its_decisions(unfinished, new_defaults, capsys):
+    train()
+    assert f"Training anew. {unfinished} holds an unfinished run, but" in capsys.readouterr().out
+    (new,) = Path().glob("runs/*/results.json")
+    assert results(new.parent)["data_digest"] != results(Path("finished"))["data_digest"]
+
+
+@pytest.mark.parametrize("flag", ["", "--overwrite"])
+def test_new_rules_for_columns_and_hold_outs_reach_only_new_runs(unfinished, new_defaults, flag):
+    train("--output-dir", unfinished, flag)
     assert is_as_unbroken(unfinished)
     script("score").main(script("score").parse_args(words(unfinished, "--data table.csv --output scores")))
     assert json.loads(Path("scores/scores.json").read_text())["rmse"] == results(unfinished)["validation"]["rmse"]
@@ -113,3 +121,34 @@ def test_a_run_that_has_lost_its_lists_takes_no_other_hold_out(unfinished, monke
         (unfinished / name).unlink()
     monkeypatch.setattr(hold_out, "SPLIT_SEED", 1)
     assert "the hold-out is another" in refusal(train, "--output-dir", unfinished)
+
+
+def test_a_new_default_of_a_shared_flag_reaches_only_new_runs(unfinished, monkeypatch):
+    declare = options.Parser.flag
+
+    def with_another_default(parser, name, default, *rest, **more):
+        declare(parser, name, 1.0 if name == "--clip-grad" else default, *rest, **more)
+
+    monkeypatch.setattr(options.Parser, "flag", with_another_default)
+    train("--output-dir", unfinished)
+    train("--output-dir new --epochs 1")
+    assert is_as_unbroken(unfinished) and results(Path("new"))["options"]["clip_grad"] == 1
+
+
+def test_a_smaller_micro_batch_names_the_run_that_it_passes_over(unfinished, capsys, monkeypatch):
+    train("--batch-size 16")
+    assert f"{unfinished} holds an unfinished run, but --batch-size is 16" in capsys.readouterr().out
+    monkeypatch.setenv("DDP_RECIPES_CONTINUE", str(unfinished))
+    train("--batch-size 16")
+    assert results(unfinished)["resumed_from_step"] == 30
+
+
+@pytest.mark.parametrize("source", ["run", "link", "run/best.safetensors", "run/checkpoints/step-00000001"])
+def test_a_run_does_not_start_from_its_own_folder(source):
+    write_table()
+    train("--output-dir run --epochs 1")
+    Path("link").symlink_to("run")
+    before = Path("run/model.safetensors").read_bytes()
+    for flag in "", "--overwrite":
+        assert "the run's own folder" in refusal(train, "--output-dir run --epochs 2 --pretrained", source, flag)
+    assert Path("run/model.safetensors").read_bytes() == before

@@ -223,10 +223,14 @@ def differences(ours: Sketches, theirs: Sketches) -> list[str]:
     return [name for name in names - {"spread"} if not is_close(ours[name], theirs[name])]
 
 
-def between_launches(ours: list[Sketches], theirs: list[Sketches]) -> set[str]:
-    """Which of "samples" and "collated" differ. A sampler may draw another order in each launch."""
-    names = {name for pair in zip(ours, theirs) for name in differences(*pair)} - {"order"}
-    return {"collated" if name.startswith("collated") else "samples" for name in names}
+def have_same_samples(ours: Sketches, theirs: Sketches) -> bool:
+    """Of two launches, whose samplers may draw other orders."""
+    return all(name == "order" or name.startswith("collated") for name in differences(ours, theirs))
+
+
+def have_same_batches(ours: Sketches, theirs: Sketches) -> bool:
+    """As far as that is up to `collate_fn`."""
+    return not have_same_samples(ours, theirs) or set(differences(ours, theirs)) <= {"order"}
 
 
 def is_close(ours: Summary, theirs: Summary) -> bool:

@@ -9,15 +9,27 @@ import torch
 WORDS = 624  # in the state of a Mersenne Twister, which all three are
 TOP_BIT = 2**31  # the first word of a state that was made from a list of numbers, until the first draw
 
+our_notes: list[Any] = []  # torch's, of the seed that it got from us
+
 
 def seed_unseeded_generators() -> None:
     """Left alone, each process would have a seed of its own from the system."""
     # Private: torch.manual_seed leaves a note for CUDA. A seed from the system has 64 bits.
     if torch.initial_seed() >= 2**32 and not any(torch.cuda._lazy_seed_tracker.get_calls()):
         torch.manual_seed(0)
+        our_notes.extend(seeding_notes())
         random.seed(0)  # its own state does not tell
     if numpy_words()[0] == TOP_BIT and numpy_words()[-1] != WORDS:
         np.random.seed(0)
+
+
+def seeding_notes() -> list[Any]:
+    """Private: torch.manual_seed leaves one for each kind of GPU that is not in use, and none uses both of these."""
+    return [*torch.cuda._lazy_seed_tracker.get_calls(), *torch.xpu._lazy_seed_tracker.get_calls()]
+
+
+def has_script_seeded_torch() -> bool:
+    return our_notes != seeding_notes()
 
 
 def scripts_seeds() -> list[Any]:

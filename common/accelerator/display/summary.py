@@ -10,6 +10,7 @@ from ..console import cell, scalars, table
 from ..errors import a_few, printable
 from ..processes.machine import bfloat16_hint
 from ..saving.state import TrainingState
+from ..settings import CONTINUE
 
 Row = dict[str, Any]
 
@@ -19,6 +20,8 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
     name = config.get("model") if isinstance(config.get("model"), str) else type(state.scored).__name__
     count = sum(parameter.numel() for model in state.models for parameter in model.parameters())
     lines = {"model": f"{name}, {count:,} parameters, seed {metadata['seed']}"}
+    if not metadata["is_seeded"]:
+        lines["model"] += " (the script set none)"
     if "description" in metadata:
         lines["model"] += f", {metadata['description']}"
     if len(state.models) > 1 and state.scored is state.models[0]:
@@ -37,6 +40,8 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
     lines["output"] = str(metadata["folder"])
     if metadata["steps"]:
         lines["output"] += f", resuming from step {metadata['steps']}"
+    if metadata["overruled_folder"]:
+        lines["output"] += f", as {CONTINUE} says, and not {metadata['overruled_folder']}"
     if metadata["hidden"]:
         lines["secrets"] = f"kept out of the run's files: {a_few(metadata['hidden'])}"
 

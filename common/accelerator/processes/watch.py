@@ -6,6 +6,7 @@ Its answer is where that thread is, or the error that it died of.
 
 import atexit
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -79,12 +80,13 @@ class Watch:
             if not under_nohup:
                 self.undo.callback(signal.signal, number, signal.signal(number, self.note_signal))
 
-    def stop_at_once(self) -> None:
+    def stop_at_once(self, how_to_go_on: str) -> None:
         """After the last epoch no step is left to wait for. A signal that would kill the process ends it as a stop."""
         self.finish()
+        handler = functools.partial(exit_as_stopped, how_to_go_on)
         for number in STOP_SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
-                self.undo.callback(signal.signal, number, signal.signal(number, exit_as_stopped))
+                self.undo.callback(signal.signal, number, signal.signal(number, handler))
 
     def finish(self) -> None:
         self.undo.close()
@@ -213,9 +215,9 @@ watch = Watch()
 atexit.register(watch.at_exit)
 
 
-def exit_as_stopped(*_: object) -> None:
+def exit_as_stopped(how_to_go_on: str, *_: object) -> None:
     if multiprocessing.parent_process() is None:  # a pool's workers inherit the handler
-        os.write(2, b"Stopped after the last step. Run the same command again to finish.\n")
+        os.write(2, os.fsencode(f"Stopped after the last step. {how_to_go_on}\n"))
     os._exit(STOPPED_STATUS)
 
 

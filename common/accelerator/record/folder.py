@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
+import shutil
 import time
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +16,15 @@ from ..errors import UserError, refuse_if_any, warn
 from ..files import as_json, checksum, read_json, remove_scratch
 from ..saving import checkpoint
 from ..saving.lock import Lock
+from .early_files import EarlyFiles
 from .metrics_log import Row
-from .own_files import OwnFiles
+from .own_files import OwnFiles, append
 
 LOCK_PATIENCE_SECONDS = 5  # the workers of a killed launcher may still be saving
 CARD = ("format_version", "options", "data_digest", "global_batch_size", "code", "versions", "weights", "output")
+
+# One for each folder: a notebook's cell that is run again takes over what its interrupted run still holds.
+locks = weakref.WeakValueDictionary[Path, Lock]()
 
 
 class ResumePoint(NamedTuple):
@@ -45,7 +52,43 @@ class RunFolder:
         self.report = path / "report.png"
         self.checkpoints = path / "checkpoints"
         self.own = OwnFiles(path)
-        self.lock = Lock(path / ".lock")
+        self.early_files = EarlyFiles(path)
+        self.rewritten = path / ".rewritten-settings"  # the names of the files of settings that the run has written
+        self.lock = locks.setdefault(path.absolute(), Lock(path.absolute() / ".lock"))
+
+    @staticmethod
+    def is_finished(path: Path) -> bool:
+        """Quick, since there may be thousands. A script may have put results of its own in the place of the run's."""
+        with contextlib.suppress(OSError), open(f"{path}/results.json", "rb") as file:
+            return b'"format_version"' in file.read(32) or bool(read_json(path / "model.json").get("weights"))
+        return False
+
+    @staticmethod
+    def is_vacant(path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return set(os.listdir(path)) <= {".lock"}
+        return not os.path.lexists(path)
+
+    def newest_record(self, script: Path) -> Row | None:
+        """Of its results, its checkpoints or else its latest start. Nothing is locked, and no weights are read."""
+        saved = map(checkpoint.peek, checkpoint.newest_first(self.checkpoints))
+        records = [
+            each for each in (read_json(self.results_file), next(filter(is_record, saved), {})) if is_record(each)
+        ]
+        records = records or [start | {"steps": 0} for start in self.starts()[-1:] if is_record(start)]
+        return self.upgraded(max(records, key=lambda each: each["steps"]), script) if records else None
+
+    def upgraded(self, record: Row, script: Path, batches_per_epoch: int = 1) -> Row:
+        record = formats.upgraded_record(record, self.path, script, batches_per_epoch)
+        files = record["settings_files"]
+        return record | {"settings_files": {name: files[name] for name in files.keys() - self.rewritten_settings()}}
+
+    def rewritten_settings(self) -> set[str]:
+        return set(self.rewritten.read_text(errors="replace").splitlines()) if self.rewritten.exists() else set()
+
+    def note_rewritten(self, names: set[str]) -> None:
+        for name in names - self.rewritten_settings():
+            append(self.rewritten, os.fsencode(f"{name}\n"))
 
     def claim(self) -> ResumePoint:
         """It stops at a run that cannot be read, which may well be the one that is asked for."""
@@ -61,13 +104,20 @@ class RunFolder:
             self.own.adopt(formats.unrecorded_files(self.path))
         return ResumePoint(folder, progress, results)
 
-    def is_in_use(self, deadline: float) -> bool:
+    def try_to_lock(self, deadline: float) -> bool:
+        """False only if another job has the folder."""
         try:
-            return not self.lock.take(deadline)
+            self.path.mkdir(parents=True, exist_ok=True)
+            return self.lock.take(deadline)
         except OSError:  # `claim` says why
-            return False
-        finally:
-            self.lock.release()
+            return True
+
+    def remove_if_untrained(self) -> None:
+        if not checkpoint.newest_first(self.checkpoints):
+            self.clear()
+            self.own.record.unlink()
+            if self.is_vacant(self.path):
+                shutil.rmtree(self.path)
 
     def refuse_if_in_other_use(self, overwriting: str) -> None:
         """Such a folder was probably named by mistake."""
@@ -89,6 +139,7 @@ class RunFolder:
             kept.rename(kept.with_name(f"replaced-{kept.name}-{time.time_ns()}"))
         if self.results_file in paths:
             self.results_file.unlink()
+        self.rewritten.unlink(missing_ok=True)
         self.own.forget()
 
     def results(self) -> Row | None:
@@ -118,6 +169,7 @@ class RunFolder:
         """Takes the log back to where the checkpoint was saved. A finished result stays until there is a new one."""
         remove_scratch(self.path, r"\.partial-\d+-.+")
         remove_scratch(self.checkpoints, r"\.held-back")
+        self.early_files.drop_copies()
         self.own.write(self.starts_file, as_json({"starts": [*secrets.hidden(self.starts()), start]}))
         self.own.write(self.log, as_lines(history))
 
@@ -149,6 +201,10 @@ class RunFolder:
     def write_results(self, results: Row) -> None:
         """results.json says that the files beside it are complete, and are what it reports on."""
         self.own.write(self.results_file, as_json(results))
+
+
+def is_record(content: Row) -> bool:
+    return {"steps", "options"} <= content.keys()
 
 
 def as_lines(rows: list[Row]) -> bytes:

@@ -1,225 +1,211 @@
-"""Which run this is. The same run has the same config, seed, code, data, optimizers and schedulers."""
+"""Which run this is: a flat table of named values. Two runs are the same if their tables agree.
 
-import builtins
-import contextlib
-import hashlib
-from typing import NamedTuple
+A value that only one table has is passed over, since an earlier release or torch may not have known it. So a value
+that holds only under some condition has that condition in its name.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
-from torch.optim.lr_scheduler import LambdaLR
 
 from .. import code, formats, secrets
 from ..batches import data_sketch
-from ..batches.loader import Loader
-from ..errors import UserError, refuse_if_any, warn
-from ..processes.exchange import exchange
-from ..processes.group import on_main
-from ..saving.state import TrainingState
-from ..settings import CONTINUE, Settings, differences
-from ..steps.position import Length
-from ..steps.prepared import Prepared
-from . import provenance
-from .folder import ResumePoint
-from .metrics_log import Row, plain
+from ..settings import Settings, are_equal
+from .metrics_log import Row
+from .provenance import Layers
 
 # These choose an implementation, which may follow the device.
 NO_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 SET_ORDER = "ids or an order from a set differ in each launch, so use sorted"
+EDITED = "{name} has been edited"
+UNSTRETCHABLE = "its scheduler was built for {before[0]:,} steps, and only a LambdaLR can be stretched to {now[0]:,}"
 
 
-class Differences(NamedTuple):
-    other: list[str]
-    code: list[str]  # an edit may be a repair, which only the user knows
-    unknown: list[str]  # what the run has not kept, or may not keep
-
-    def is_other_run(self, settings: Settings) -> bool:
-        return bool(self.other or self.code and not settings.allows_edits)
-
-    def is_same_run(self, settings: Settings) -> bool:
-        return not self.other and (settings.allows_edits or not (self.code or self.unknown))
+class Verdict(enum.Enum):
+    OTHER_RUN = enum.auto()
+    EDIT = enum.auto()  # it may be a repair, which only the user knows
+    DOUBT = enum.auto()  # the run has not kept the value, or may not keep it
 
 
-def describe(accelerator: Accelerator, prepared: Prepared, state: TrainingState, loader: Loader, length: Length) -> Row:
-    """What every checkpoint of this start says, and the results too."""
-    settings = prepared.settings
-    samples = len(loader.dataset)  # type: ignore[arg-type]
-    first_states = sorted(repr(each.state_dict()) for each in state.schedulers())
-    if len(set(exchange(repr(settings.facts.get("data_digest"))))) > 1:
-        raise UserError(f"{data_sketch.OTHER_DATA} their data_digest differs.")
-    sketched = [] if "data_digest" in settings.facts else dict.fromkeys([loader, *prepared.loaders])
-    return {
-        "script": settings.script.stem,
-        "seed": prepared.seed,
-        "planned_steps": length.updates,
-        "planned_epochs": len(length.epochs),
-        "schedule_steps": length.updates,
-        "global_batch_size": loader.total_batch_size,
-        "train_samples": samples,
-        # Whatever, beside the config, decides which samples make up which step.
-        "shape": {
-            "the global batch": loader.total_batch_size,
-            "the loader's length": loader.length,
-            "the data set's length": samples,
-            "gradient_accumulation_steps": length.accumulation,
-            "bitwise": settings.bitwise and f"on, with passes of {settings.micro_batch}",
-        },
-        "platform": platform(accelerator),
-        "optimizers": [describe_optimizer(each) for each in state.optimizers],
-        "schedulers": hashlib.sha256(repr(first_states).encode()).hexdigest()[:16],  # tells what they were built for
-        "rates": [some_rates(each, length) for each in state.schedulers() if isinstance(each, LambdaLR)],
-        # The config as the command had it, where `describe` has changed it.
-        "asked": {name: value for name, value in settings.first_config.items() if value != settings.config[name]},
-        "guessed_secrets": settings.guessed_secrets(),
-        "code": on_main(lambda: code.describe(settings.script)),
-        "data_sketches": data_sketch.agreed_sketches(list(sketched)),
-    } | secrets.hidden(settings.facts)
+class Entry(NamedTuple):
+    value: Any
+    verdict: Verdict = Verdict.OTHER_RUN  # if it differs
+    message: str = "{name} is {now}, but {before} in that run"
+    is_required: bool = False  # a table that lacks it has None there
+    agrees: Callable[[Any, Any], bool] = are_equal
 
 
-def describe_optimizer(optimizer: torch.optim.Optimizer) -> Row:
-    groups = [group | {"params": len(group["params"])} for group in optimizer.param_groups]
-    return {"type": type(optimizer).__name__, "groups": plain(groups)}
+class Difference(NamedTuple):
+    verdict: Verdict
+    text: str
 
 
-def some_rates(scheduler: LambdaLR, length: Length) -> list[str]:
-    """Its state does not hold its functions. They may be defined for the epochs alone."""
-    rates = []
-    with contextlib.suppress(LookupError, ArithmeticError, ValueError):
-        for step in 1, len(length.epochs) - 1, length.updates // 2, length.updates - 1:
-            rates += [f"{float(rule(step)):.9g}" for rule in scheduler.lr_lambdas]
-    return rates
+Table = dict[str, Entry]
+Entries = Iterator[tuple[str, Entry]]
 
 
-def platform(accelerator: Accelerator) -> str:
-    on_gpu = accelerator.device.type == "cuda"
-    processor = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability()
-    return f"{processor} with torch {torch.__version__} and mixed precision '{precision(accelerator)}'"
-
-
-def precision(accelerator: Accelerator) -> str:
-    return accelerator.mixed_precision if accelerator.native_amp else "no"
-
-
-def compare(settings: Settings, now: Row, state: TrainingState, stored: Row) -> Differences:
-    """`stored` is a checkpoint's progress, a finished run's results, or a start."""
-    found = compare_command(settings, now["code"], stored)
-    if stored["seed"] not in (None, now["seed"]):
-        found.other.append(f"the seed is {now['seed']}, but {stored['seed']} in that run")
-    sketches = data_sketch.between_launches(now["data_sketches"], stored["data_sketches"])
-    if now.get("data_digest") != stored["data_digest"]:
-        found.other.append(f"{now.get('data', 'the data')} gives other samples than {stored['data'] or 'that run had'}")
-    elif "samples" in sketches:
-        found.other.append(f"the data gives other samples than that run had ({SET_ORDER})")
-    elif stored["split_digest"] not in (None, now.get("split_digest")):
-        found.other.append("the hold-out is another than in that run")
-    elif "collated" in sketches and now["platform"] == stored["platform"]:  # padding may follow the precision
-        found.code.append(f"collate_fn gives other batches than in that run ({SET_ORDER})")
-    found.other.extend(
-        differences({name: now["shape"][name] for name in stored["shape"]}, stored["shape"], "in that run")
-    )
-    for number, (ours, theirs) in enumerate(zip(now["optimizers"], stored["optimizers"]), 1):
-        found.other.extend(optimizer_differences(f"optimizer {number}", ours, theirs))
-    found.other.extend(scheduler_differences(now, state, stored))
-    if not found.other:
-        found.code[:0] = provenance.layer_changes(state.models, stored["layers"])
-    return found
-
-
-def compare_command(settings: Settings, modules: code.Code, stored: Row) -> Differences:
-    """The config and the code, which are known before the data is."""
-    found = Differences([], [], [])
-    ours = settings.binding(settings.config)
-    theirs = settings.binding(stored["options"])
-    flags = settings.flags | code.declared_flags(modules)
-    gained = flags - settings.given_flags - theirs.keys()  # such a flag contradicts no run
-    hint = "" if settings.flags else " (a key that leaves the result as it is belongs in may_change=)"
-    for name in (name for name in ours | theirs if name not in gained):
-        spelt = f"--{name.replace('_', '-')}" if name in flags else name
-        if texts := differences({spelt: ours.get(name)}, {spelt: theirs.get(name)}, f"in that run{hint}"):
-            if secrets.could_be(stored["options"].get(name), settings.config.get(name)):
-                found.unknown.append(f"{spelt} was taken for a secret in that run, so it cannot be compared")
-            else:
-                found.other.extend(texts)
-    guessed = settings.guessed_secrets()
-    stored_guesses = guessed if stored["guessed_secrets"] is None else stored["guessed_secrets"]
-    for name in {name for name, _ in guessed.items() ^ stored_guesses.items()}:
-        if name.partition(".")[0].replace("-", "_") not in settings.may_change:
-            found.unknown.append(f"{name} has changed, and may be either a secret or a setting")
-    lost = [module["path"] for module in stored["code"].values() if module["digest"] is None]
-    found.unknown.extend(f"that run has lost its copy of {file}" for file in lost)
-    edited = code.edited(modules, stored["code"], settings.script)
-    found.code.extend(f"{file} has been edited" for file in edited if file not in lost)
-    if stored["is_result"] and (hasattr(builtins, "__IPYTHON__") or not settings.script.is_file()):
-        found.code.append("there is no script file, as in a notebook, so nothing says that the code is the same")
-    return found
-
-
-def optimizer_differences(name: str, now: Row, before: Row) -> list[str]:
-    """A class of the script's own may have been renamed, and torch adds settings from time to time."""
-    if now["type"] != before["type"] and hasattr(torch.optim, now["type"]):
-        return [f"{name} is {now['type']}, but {before['type']} in that run"]
+def compare(now: Table, before: Table) -> list[Difference]:
     found = []
-    for number, groups in enumerate(zip(now["groups"], before["groups"]), 1):
-        # A scheduler has set `lr` for the first step, which may follow the run's length.
-        ours, theirs = (group | {"lr": group.get("initial_lr", group.get("lr"))} for group in groups)
-        for key in ours.keys() & theirs.keys() - {*NO_SETTINGS, "initial_lr"}:
-            if ours[key] != theirs[key]:
-                setting = "the learning rate, lr," if key == "lr" else key
-                found.append(f"{setting} of {name}, group {number}, is {ours[key]}, but {theirs[key]} in that run")
-    return sorted(found)
+    for name, entry in (now | before).items():
+        if entry.is_required or (name in now and name in before):
+            ours, theirs = (table[name].value if name in table else None for table in (now, before))
+            if not entry.agrees(ours, theirs):
+                found.append(Difference(entry.verdict, entry.message.format(name=name, now=ours, before=theirs)))
+    return list(dict.fromkeys(found))
 
 
-def scheduler_differences(now: Row, state: TrainingState, stored: Row) -> list[str]:
-    """A LambdaLR can be stretched to another length. Another scheduler's state may follow torch's version."""
-    is_stretchable = all(isinstance(each, LambdaLR) for each in state.schedulers())
-    is_known = stored["rates"] is not None or stored["schedulers"] != formats.NO_SCHEDULERS
-    same_torch = stored["versions"].get("torch") == provenance.versions()["torch"]
-    other_state = is_known and now["schedulers"] != stored["schedulers"]
-    if stored["schedule_steps"] not in (None, now["schedule_steps"]) and other_state and not is_stretchable:
-        return [
-            f"its scheduler was built for {stored['schedule_steps']:,} steps, and cannot be stretched to "
-            f"{now['schedule_steps']:,}, as a LambdaLR could"
-        ]
-    same_length = all(stored[name] == now[name] for name in ("schedule_steps", "planned_steps", "planned_epochs"))
-    other_rates = stored["rates"] not in (None, now["rates"])
-    if same_length and (other_rates or other_state and same_torch and not is_stretchable):
-        return ["a scheduler has other settings than in that run"]
-    return []
+def is_same_run(found: list[Difference], settings: Settings) -> bool:
+    return not texts(found, Verdict.OTHER_RUN) if settings.allows_edits else not found
 
 
-def refuse_unless_same(settings: Settings, found: Differences) -> None:
-    folder = settings.folder
-    doubts = found.code + found.unknown
-    instead = f"name another folder, or pass {settings.overwriting}"
-    if settings.continued:
-        refuse_if_any(found.other, f"{CONTINUE} allows other code, but {folder} holds a different run:")
-    refuse_if_any(
-        found.other and found.other + doubts, f"{folder} holds a different run. Repeat its command, {instead}:"
-    )
-    going_on = f"To go on with it all the same, set {CONTINUE}={folder} for one launch"
-    if not settings.allows_edits:
-        refuse_if_any(found.code and doubts, f"{folder} holds a different run. {going_on}. Otherwise {instead}:")
-        refuse_if_any(found.unknown, f"{folder} may hold a different run. {going_on}. Otherwise name another folder:")
-    if doubts:
-        warn(f"going on with the run in {folder}, although {'; '.join(doubts)}.")
+def is_other_run(found: list[Difference], settings: Settings) -> bool:
+    """With only doubts, it is neither this nor the same."""
+    return bool(texts(found, Verdict.OTHER_RUN) or (texts(found, Verdict.EDIT) and not settings.allows_edits))
 
 
-def is_finished(settings: Settings, now: Row, earlier: ResumePoint) -> bool:
-    """Whether the folder has the result that is asked for. Refuses a length that it cannot have."""
-    _, progress, results = earlier
-    asked = now["planned_steps"]
-    if results:
-        same_length = results["planned_epochs"] in (None, now["planned_epochs"]) and results["planned_steps"] == asked
-        if same_length or results["steps"] == asked or results["ended_early"]:
-            return True
-    done = max((each["steps"] for each in (progress, results) if each), default=0)
-    if done > asked:
-        raise UserError(
-            f"the run in {settings.folder} has done {done:,} steps, and this command asks for only {asked:,}. "
-            "Ask for more, or choose another folder."
+def texts(found: list[Difference], *verdicts: Verdict) -> list[str]:
+    return [each.text for verdict in verdicts or Verdict for each in found if each.verdict is verdict]
+
+
+def differences(settings: Settings, stored: Row, now: Row | None = None) -> list[Difference]:
+    """`stored` is a checkpoint's progress, a finished run's results, or a start.
+
+    `now` is this run's own record. Before `epochs()` there is none, and only the command is compared.
+    """
+    flags = settings.flags | code.declared_flags(settings.modules)
+    gained = flags - settings.given_flags - stored["options"].keys()  # such a flag contradicts no run
+    command = {
+        "options": {name: value for name, value in settings.config.items() if name not in gained},
+        "guessed_secrets": None if stored["guessed_secrets"] is None else settings.guessed_secrets(),
+        "code": code.as_now(stored["code"], settings.script),
+        "settings_files": settings.file_digests,
+        "opening_cell": settings.cell,
+    }
+    ours = dict(command_entries(command, settings, flags))
+    theirs = dict(command_entries(stored, settings, flags))
+    if now:
+        ours.update(training_entries(now))
+        theirs.update(training_entries(stored))
+    found = compare(ours, theirs)
+    if now and not texts(found, Verdict.OTHER_RUN):  # or the cause of the other layers is named already
+        return layer_differences(now["layers"], stored["layers"]) + found
+    return found
+
+
+def layer_differences(now: list[Layers], stored: list[Layers]) -> list[Difference]:
+    """The first of each model."""
+    tables = ((dict(layer_entries(ours)), dict(layer_entries(theirs))) for ours, theirs in zip(now, stored))
+    return [first for pair in tables for first in compare(*pair)[:1]]
+
+
+def command_entries(record: Row, settings: Settings, flags: Iterable[str]) -> Entries:
+    option = Entry(None, is_required=True)
+    if not settings.flags:
+        option = option._replace(
+            message=f"{option.message} (a key that leaves the result as it is belongs in may_change=)"
         )
-    if results and not progress and not results["has_final_state"]:
-        raise UserError(f"{settings.folder} has no whole checkpoint to go on from. Choose another folder.")
-    if progress and settings.bitwise and progress["platform"] not in (None, now["platform"]):
-        warn(f"bitwise ran on {progress['platform']}, and now on {now['platform']}: the bytes may differ.")
-    return False
+    for name, value in settings.binding(record["options"]).items():
+        entry = option._replace(value=value)
+        written = record["options"][name]
+        if secrets.HIDDEN in repr(written) and secrets.could_be(written, settings.config.get(name)):
+            message = "{name} was taken for a secret in that run, so it cannot be compared"
+            entry = entry._replace(verdict=Verdict.DOUBT, message=message)
+        yield f"--{name.replace('_', '-')}" if name in flags else name, entry
+    for name, digest in (record["guessed_secrets"] or {}).items():
+        if name.partition(".")[0].replace("-", "_") not in settings.may_change:
+            message = "{name} has changed, and may be either a secret or a setting"
+            yield f"the hidden {name}", Entry(digest, Verdict.DOUBT, message, is_required=True)
+
+    for module in record["code"].values():
+        if module["digest"]:
+            yield module["path"], Entry((module["digest"], module["flags"]), Verdict.EDIT, EDITED)
+        else:
+            yield module["path"], unknown("that run has lost its copy of {name}")
+    for file, digest in record["settings_files"].items():
+        yield f"the file {file}", Entry(digest, Verdict.EDIT, EDITED)
+    if record["opening_cell"]:
+        yield "the cell that makes the accelerator", Entry(record["opening_cell"], Verdict.EDIT, EDITED)
+
+
+def unknown(message: str) -> Entry:
+    return Entry(None, Verdict.DOUBT, message, is_required=True, agrees=lambda *_: False)
+
+
+def training_entries(record: Row) -> Entries:
+    if record["seed"] is not None:
+        yield "the seed", Entry(record["seed"])
+    yield from data_entries(record)
+    for name, value in record["shape"].items():
+        yield name, Entry(value)
+    for number, optimizer in enumerate(record["optimizers"], 1):
+        yield from optimizer_entries(f"optimizer {number}", optimizer)
+    yield from scheduler_entries(record)
+    if cells := record["notebook"]:
+        yield from notebook_entries(cells)
+
+
+def data_entries(record: Row) -> Entries:
+    data = record.get("data") or "the data", record.get("data_digest")
+    message = "{now[0]} gives other samples than that run had"
+    yield "the data", Entry(data, message=message, agrees=lambda now, before: now[1] == before[1])
+    if record.get("split_digest") is not None:
+        yield "the hold-out", Entry(record["split_digest"], message="the hold-out is another than in that run")
+    for number, sketches in enumerate(record["data_sketches"]):
+        message = f"the data gives other samples than that run had ({SET_ORDER})"
+        yield f"loader {number}", Entry(sketches, message=message, agrees=data_sketch.have_same_samples)
+        message = f"collate_fn gives other batches than in that run ({SET_ORDER})"
+        batches = Entry(sketches, Verdict.EDIT, message, agrees=data_sketch.have_same_batches)
+        yield f"loader {number} on {record['platform']}", batches  # padding may follow the precision
+
+
+def optimizer_entries(name: str, optimizer: Row) -> Entries:
+    def agrees(now: str, before: str) -> bool:
+        return now == before or not hasattr(torch.optim, now)  # a class of the script's own may have been renamed
+
+    yield name, Entry(optimizer["type"], agrees=agrees)
+    for number, group in enumerate(optimizer["groups"], 1):
+        for key in sorted(group.keys() - {*NO_SETTINGS, "lr", "initial_lr"}):
+            yield f"{key} of {name}, group {number},", Entry(group[key])
+        # A scheduler has set `lr` for the first step, which may follow the run's length.
+        yield f"the learning rate, lr, of {name}, group {number},", Entry(group.get("initial_lr", group.get("lr")))
+
+
+def scheduler_entries(record: Row) -> Entries:
+    """A LambdaLR can be stretched to another length. Another scheduler's state may follow torch's version."""
+    length = record["schedule_steps"], record["planned_steps"], record["planned_epochs"]
+    other_settings = "a scheduler has other settings than in that run"
+    if record["rates"] is not None:
+        yield f"the rates for {length}", Entry(record["rates"], message=other_settings)
+    is_known = record["rates"] is not None or record["schedulers"] != formats.NO_SCHEDULERS
+    if record.get("is_stretchable") or not is_known:
+        return
+    state = Entry(record["schedulers"], message=other_settings)
+    yield f"the schedulers for {length} under torch {record['versions'].get('torch')}", state
+    if record["schedule_steps"] is not None:
+        yield (
+            "the schedule",
+            Entry((record["schedule_steps"], record["schedulers"]), message=UNSTRETCHABLE, agrees=fits),
+        )
+
+
+def fits(now: tuple[int, str], before: tuple[int, str]) -> bool:
+    """Whether two schedules have one length, or begin from one state whatever their lengths."""
+    return now[0] == before[0] or now[1] == before[1]
+
+
+def notebook_entries(cells: Row) -> Entries:
+    if cells["running"]:
+        yield "the running cell", Entry(cells["running"], Verdict.EDIT, EDITED, is_required=True)
+    else:
+        yield "the running cell", unknown("there is no script file, so nothing says that the code is the same")
+    for name, digest in cells["names"].items():
+        yield f"the notebook's {name}", Entry(digest, Verdict.EDIT, EDITED)
+
+
+def layer_entries(layers: Layers) -> Entries:
+    for name, layer in layers.items():
+        yield f"layer {name}", Entry(layer["type"], Verdict.EDIT, "{name} is {now}, but was {before}", is_required=True)
+        for key in sorted(layer.keys() - {"type"}):
+            yield f"layer {name} has {key}", Entry(layer[key], Verdict.EDIT, "{name} {now}, but had {before}")

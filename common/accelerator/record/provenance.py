@@ -58,14 +58,6 @@ def describe_layers(model: nn.Module) -> Layers:
     return layers
 
 
-def layer_changes(models: list[nn.Module], stored: list[Layers]) -> list[str]:
-    """The first of each model."""
-    found: list[str] = []
-    for now, before in zip(map(describe_layers, models), stored):
-        found += [text for name in now | before if (text := difference(name, now.get(name), before.get(name)))][:1]
-    return found
-
-
 def example_output(model: nn.Module, shape: list[int], device: torch.device) -> list[float] | None:
     """Some of what it gives for a fixed input, by which the tools notice an edit to `forward`."""
     inputs = torch.arange(math.prod(shape), dtype=torch.float64).mul(0.618).remainder(1).float().view(shape)
@@ -74,18 +66,6 @@ def example_output(model: nn.Module, shape: list[int], device: torch.device) -> 
     except Exception:  # a copy of a script may feed its model otherwise
         return None
     return outputs[:: 1 + len(outputs) // 64].tolist()
-
-
-def difference(name: str, now: dict[str, Any] | None, before: dict[str, Any] | None) -> str | None:
-    """Settings that only one side has are passed over: torch adds some from time to time."""
-    if not (now and before):
-        return f"layer {name} ({(now or before or {})['type']}) is {'new' if now else 'gone'}"
-    if now["type"] != before["type"]:
-        return f"layer {name} is {now['type']}, but was {before['type']}"
-    for key, value in now.items():
-        if value != before.get(key, value):
-            return f"layer {name} has {key} {value}, but had {before[key]}"
-    return None
 
 
 def is_plain(value: Any) -> bool:

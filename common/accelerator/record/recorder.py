@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 import statistics
 import time
@@ -14,26 +13,25 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from .. import code, formats, secrets
-from ..batches.loader import Loader
+from .. import code, formats, secrets, settings_files
 from ..console import Progress, cell
 from ..display import summary
 from ..errors import UserError, a_few, warn, warn_once
-from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..saving import checkpoint
 from ..saving.outcomes import OutcomeCheck
 from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
-from ..settings import CONTINUE
+from ..settings import Settings
 from ..steps.losses import TERMS_DISAGREE
 from ..steps.pending import LogBatch, Logged, add_up
 from ..steps.position import Length
 from ..steps.prepared import Prepared
-from . import identity, lookup, provenance
+from . import provenance
 from .best import BestWeights
-from .folder import ResumePoint, RunFolder
+from .claiming import Claim
 from .merging import Merger, refuse_unshared
+from .metadata import precision
 from .metrics_log import VALIDATION, MetricsLog, Row, Scores
 from .saver import Saver
 from .trackers import Trackers
@@ -42,41 +40,35 @@ MOST_FP16_OVERFLOWS = 20  # in a row; by then the loss scale has fallen below 1
 
 
 class Recorder:
-    """It locks the folder, and refuses one that holds another run. Nothing there changes until `begin`.
-
-    The log's rows are the main process's.
-    """
+    """Nothing in the folder changes until `begin`. The log's rows are the main process's."""
 
     def __init__(
-        self, accelerator: Accelerator, prepared: Prepared, state: TrainingState, loader: Loader, length: Length
+        self,
+        accelerator: Accelerator,
+        settings: Settings,
+        prepared: Prepared,
+        state: TrainingState,
+        length: Length,
+        metadata: Row,
+        claim: Claim,
     ) -> None:
         self.accelerator = accelerator
+        self.settings = settings
         self.prepared = prepared
-        self.settings = prepared.settings
         self.state = state
-        self.metadata = identity.describe(accelerator, prepared, state, loader, length)
-        self.metadata["place_in_launch"] = lookup.place_in_launch(self.settings)
-        if self.settings.continued:
-            os.environ.pop(CONTINUE, None)  # it means one run
-        elif not self.settings.run_dir:
-            self.settings.folder_was_read = any(exchange(self.settings.folder_was_read))
-            self.settings.folder = on_main(lambda: lookup.choose_folder(self.settings, self.metadata, state))
-        self.folder = RunFolder(self.settings.folder)
-        self.saver = Saver(self.folder, self.settings.keep_checkpoints)
+        self.metadata = metadata
+        self.folder, self.earlier, self.is_finished, self.is_early = claim
+        self.saver = Saver(self.folder, settings.keep_checkpoints)
         self.log = MetricsLog()
         self.merger = Merger(prepared.processes, self.headline)
         self.most_overflows = MOST_FP16_OVERFLOWS if state.scaler else length.steps_per_epoch - 1
         self.trackers = Trackers(accelerator)
-        self.best = BestWeights(self.settings.best, state.scored, self.folder, self.log)
+        self.best = BestWeights(settings.best, state.scored, self.folder, self.log)
         self.check_outcome = OutcomeCheck(state)
         self.progress = Progress(0, visible=accelerator.is_main_process)
         self.panel: tuple[str, Any] = "scores", None  # the split that the report leads with, and its drawing
         self.save_seconds: list[float] = []
         self.needs_repair = False
-        with self.releasing_on_failure():
-            self.earlier = on_main(lambda: self.claim(length))  # other machines' paths may differ
-            self.is_finished = identity.is_finished(self.settings, self.metadata, self.earlier)
-        lookup.Launch.held = self.folder.path
 
     @property
     def headline(self) -> str:
@@ -93,37 +85,6 @@ class Recorder:
     def release(self) -> None:
         futures.wait(self.saver.in_flight)
         self.folder.lock.release()
-        lookup.Launch.held = None
-
-    def claim(self, length: Length) -> ResumePoint:
-        """What the folder holds of this run."""
-        settings = self.settings
-        if settings.continued and not lookup.newest_record(settings.continued, settings.script):
-            raise UserError(f"{CONTINUE} names {settings.continued}, which holds no run.")
-        folder, *records = self.folder.claim()
-        upgrade = self.folder.path, settings.script, length.batches_per_epoch
-        progress, results = (each and formats.upgraded_record(each, *upgrade) for each in records)
-        if progress and results and not self.folder.own.owns(self.folder.results_file):
-            results = results if self.compare(results).is_same_run(settings) else None  # it may be a stray copy
-        if not (stored := results or progress):
-            if settings.must_go_on:
-                self.folder.refuse_if_in_other_use(settings.overwriting)
-            if self.folder.weights.exists():  # of a run that nothing tells of any more, so they are kept
-                self.folder.own.forget()
-            return ResumePoint()
-        if results and not settings.named_folder:
-            raise UserError(f"another run has just finished in {settings.folder}. Run the command again.")
-        is_extended = progress and results and progress["steps"] > results["steps"]
-        if is_extended and stored["planned_steps"] != self.metadata["planned_steps"]:
-            stored = progress
-        found = self.compare(stored)
-        if settings.run_dir and not settings.must_go_on and found.is_other_run(settings):
-            return ResumePoint()
-        identity.refuse_unless_same(settings, found)
-        return ResumePoint(folder, progress, results)
-
-    def compare(self, stored: Any) -> identity.Differences:
-        return identity.compare(self.settings, self.metadata, self.state, stored)
 
     @property
     def first_step(self) -> int:
@@ -140,15 +101,18 @@ class Recorder:
         self.metadata |= on_main(lambda: provenance.describe_start(settings.script, argv))
         if progress:
             vars(self.log).update(progress["journal"])
+        start: Row = {"step": self.first_step, "world_size": self.accelerator.num_processes}
         if not self.earlier.record:
             on_main(self.folder.clear)
-        start = {"step": self.first_step, "world_size": self.accelerator.num_processes}
+            start["early_files"] = on_main(self.folder.early_files.names) if self.is_early else []
         if self.accelerator.is_main_process:
             self.log.rows = self.folder.history(progress) if progress else []
             self.best.recover_from_log()
             self.best.of_result = self.earlier.results and self.earlier.results["best_step"] or None
             self.best.of_checkpoints.append(self.best.step)
-            start |= self.trackers.start(settings, self.first_step, self.folder.starts(), self.log.rows)
+            start |= self.trackers.start(
+                settings, self.folder.path.name, self.first_step, self.folder.starts(), self.log.rows
+            )
 
         def write() -> None:
             self.folder.begin(start | self.identity(), self.log.rows)
@@ -163,6 +127,19 @@ class Recorder:
         elif self.accelerator.is_main_process:
             for logged in self.prepared.pending.rows:
                 self.best.consider(logged.row)
+
+    def follow_settings_files(self) -> None:
+        """One that the script writes, even after its end, is its output. A kill may come before the next checkpoint."""
+        names = list(self.metadata["settings_files"])
+        cell = (self.metadata["notebook"] or {}).get("running")
+        folder = self.folder
+
+        def note() -> None:
+            with contextlib.suppress(UserError):
+                folder.note_rewritten({name for name in names if settings_files.was_written(name, cell)})
+
+        if names and self.accelerator.is_main_process:
+            settings_files.listeners.append(note)
 
     def identity(self) -> Row:
         steps = self.prepared.position.updates
@@ -246,7 +223,7 @@ class Recorder:
             "ended_early": ended_early,
             "world_size": self.accelerator.num_processes,
             "device": self.accelerator.device.type,
-            "mixed_precision": identity.precision(self.accelerator),
+            "mixed_precision": precision(self.accelerator),
             "resumed_from_step": self.first_step,
             "train_seconds": log.seconds,
             "train_samples_per_second": log.samples_per_second,

@@ -12,7 +12,7 @@ from ..errors import UserError, a_few, warn
 from ..files import read_json
 from ..saving import checkpoint
 from ..saving.state import weights_fingerprint
-from . import provenance
+from . import identity, provenance
 from .folder import RunFolder
 from .metrics_log import Row
 
@@ -77,8 +77,8 @@ def checkpoint_weights(run: Path) -> tuple[dict[str, Tensor], str]:
 def check_model(card: Row, model: nn.Module, script: Path, run: Path, insist: bool) -> None:
     """Refuses a model that is not the run's. Where the run has noted an output, it loads the final weights."""
     card = read_card(run, script)
-    problems = provenance.layer_changes([model], card["layers"])
-    edited = code.edited(code.describe(script), card["code"], script)
+    problems = identity.texts(identity.layer_differences([provenance.describe_layers(model)], card["layers"]))
+    edited = code.edited(card["code"], script)
     if card["output"] and (edited or card["versions"] != provenance.versions()) and not (problems or insist):
         model.load_state_dict(read_weights(run, best=False)[0])
         output = provenance.example_output(model.eval(), card["input_shape"], next(model.parameters()).device)

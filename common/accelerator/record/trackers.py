@@ -15,30 +15,27 @@ class Trackers:
         self.accelerator = accelerator
         self.ours = False  # a script that starts its trackers itself has steps of its own, and gets only what it logs
 
-    def start(self, settings: Settings, step: int, starts: list[Row], history: list[Row]) -> Row:
+    def start(self, settings: Settings, run_name: str, step: int, starts: list[Row], history: list[Row]) -> Row:
         """Returns what the next start needs to find the tracker's run."""
         if not self.accelerator.log_with or self.accelerator.trackers:
             return {"tracker": None, "tracker_id": None}
         self.ours = True
-        if self.accelerator.project_dir == settings.logs:
-            self.accelerator.project_configuration.logging_dir = str(settings.folder / "logs")
         name = ",".join(str(getattr(each, "name", each)).lower() for each in self.accelerator.log_with)
         run_id = next((each["tracker_id"] for each in reversed(starts) if each.get("tracker") == name), None)
         try:
-            run_id = self.open(settings, step, run_id)
+            run_id = self.open(settings, run_name, step, run_id)
         except Exception as error:  # MLflow's store lies in the working folder, which may be another now
             if not run_id:
                 raise
             warn(f"the tracker cannot continue its run {run_id}, so it starts another: {error}")
             self.accelerator.trackers.clear()
-            run_id = self.open(settings, step, None)
+            run_id = self.open(settings, run_name, step, None)
         if name == "tensorboard":  # these have just been purged
             self.send([row for row in history if row["step"] == step])
         return {"tracker": name, "tracker_id": run_id}
 
-    def open(self, settings: Settings, step: int, run_id: str | None) -> str:
+    def open(self, settings: Settings, name: str, step: int, run_id: str | None) -> str:
         new_id = run_id or uuid.uuid4().hex
-        name = settings.folder.name
         details: dict[str, Any] = {
             "tensorboard": {"purge_step": step},  # hides what an earlier attempt logged from this step on
             "wandb": {"id": new_id, "name": name, "resume": "allow"},

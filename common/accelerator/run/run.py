@@ -31,11 +31,13 @@ from ..processes.exchange import exchange
 from ..processes.group import on_main
 from ..processes.rank_sync import RankSync
 from ..processes.watch import STOPPED_STATUS, watch
-from ..record import lookup
+from ..record import claiming, lookup, metadata
 from ..record.metrics_log import UNTIMED_STEPS, Row
 from ..record.recorder import Recorder
+from ..record.run_dir import RunDir
 from ..saving.state import TrainingState
 from ..saving.variables import Saved, Variables, from_all_ranks
+from ..settings import CONTINUE, Settings
 from ..steps.bitwise import BitwiseGradients
 from ..steps.gradients import Gradients
 from ..steps.position import Length
@@ -60,10 +62,18 @@ class Run:
     open_run: ClassVar["Run | None"] = None  # the one that holds a folder, and this process's signals and hooks
 
     def __init__(
-        self, accelerator: Accelerator, evaluations: Evaluations, state: TrainingState, loader: Loader, length: Length
+        self,
+        accelerator: Accelerator,
+        settings: Settings,
+        run_dir: RunDir,
+        evaluations: Evaluations,
+        state: TrainingState,
+        loader: Loader,
+        length: Length,
     ) -> None:
         if Run.open_run:
             Run.open_run.abandon()
+        self.settings = settings
         self.evaluations = evaluations
         self.prepared = evaluations.prepared
         self.position = self.prepared.position
@@ -74,17 +84,20 @@ class Run:
         self.has_variables = False
         self.opening_lines = ""
         self.handled = sys.exception()  # the run may begin in an `except` block
-        self.record = Recorder(accelerator, self.prepared, state, loader, length)
+        described = metadata.describe(accelerator, settings, self.prepared, state, loader, length)
+        claim = claiming.claim(run_dir, settings, described, state, length)
+        self.record = Recorder(accelerator, settings, self.prepared, state, length, described, claim)
         self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
         with self.record.releasing_on_failure():
-            self.variables = Variables(state, self.prepared.loaders, bool(self.prepared.settings.continued))
+            self.variables = Variables(state, self.prepared.loaders, bool(self.settings.continued))
             resume = self.restore()
             self.epoch = Epoch(self, length.epoch_number(self.position), resume)
             self.steps = self.make_steps(accelerator)
-            self.saves = SaveSchedule(self.prepared.settings, length, self.position.updates, self.position.epochs)
+            self.saves = SaveSchedule(self.settings, length, self.position.updates, self.position.epochs)
             self.rank_sync = RankSync(accelerator.num_processes)
             if self.phase is Phase.LOOPING:
                 self.begin()
+            self.record.follow_settings_files()
         Run.open_run = self
         notify("began", run=self)
 
@@ -116,9 +129,9 @@ class Run:
             )
         return Splitter(
             self.prepared.processes,
-            self.prepared.settings.micro_batch,
+            self.settings.micro_batch,
             min(self.loader.total_batch_size or 0, len(self.loader.dataset)),  # type: ignore[arg-type]
-            self.prepared.settings.bitwise,
+            self.settings.bitwise,
             batchnorm=any(isinstance(layer, _BatchNorm) for layer in layers),
             synced_batchnorm=any(isinstance(layer, nn.SyncBatchNorm) for layer in layers),
         )
@@ -131,9 +144,23 @@ class Run:
         self.steps.gradients.connect()
         self.state.capture()  # refuses now what could not be restored later
         self.record.begin()
-        metadata = self.record.identity() | {"folder": self.record.folder.path}
-        metadata["hidden"] = self.prepared.settings.hidden_names()
-        self.opening_lines = summary.opening_lines(self.record.accelerator, self.state, splitter, metadata)
+        facts = self.record.identity() | {"folder": self.record.folder.path, "hidden": self.settings.hidden_names()}
+        facts["is_seeded"] = self.prepared.is_seeded
+        continued = self.settings.continued
+        named = self.settings.run_dir
+        facts["overruled_folder"] = named if continued and named and named.resolve() != continued.resolve() else None
+        self.opening_lines = summary.opening_lines(self.record.accelerator, self.state, splitter, facts)
+
+    @property
+    def how_to_go_on(self) -> str:
+        """A folder that is named by the clock is not found again."""
+        return f"To go on, run the same command again, if need be with {CONTINUE}={self.record.folder.path}"
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether this launch has got no further than into its first step. A resume may have none left to take."""
+        has_tried = not self.position.updates or not self.steps.is_complete
+        return self.is_open and has_tried and not self.record.steps_since_start
 
     def remaining_epochs(self) -> Iterator[int]:
         self.variables.begin_epochs(is_finished=self.phase is Phase.FINISHED_EARLIER)
@@ -154,7 +181,7 @@ class Run:
             if self.is_open:
                 if self.phase is not Phase.FINISHED_EARLIER and not self.is_saved:
                     self.held_at_end = self.variables.capture()
-                watch.stop_at_once()
+                watch.stop_at_once(self.how_to_go_on)
                 self.reseed(randomness.after_epochs(self.prepared.seed))
 
     def after_restoring(self) -> None:
@@ -232,7 +259,7 @@ class Run:
     def stop(self) -> None:
         self.record.wait_for_save()
         step = self.position.updates
-        self.record.progress.say(f"Stopped and saved at step {step}. Run the same command again to continue.")
+        self.record.progress.say(f"Stopped and saved at step {step}. {self.how_to_go_on}")
         self.close()
         watch.take_request()
         raise SystemExit(STOPPED_STATUS)
@@ -264,10 +291,10 @@ class Run:
             final = None if self.is_saved else self.checkpoint(is_final=True)
             self.record.finish(self.record.results(ended_early) | {"has_variables": self.has_variables}, final)
         self.close()
-        lookup.Launch.finished.append(lookup.config_digest(self.prepared.settings))
+        lookup.Launch.finished.append(lookup.config_digest(self.settings))
         if any(exchange(watch.take_request())):  # nobody goes on until the folder is free
             raise SystemExit(STOPPED_STATUS)
-        if self.prepared.settings.best:
+        if self.settings.best:
             on_main(self.record.require_best)
         self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
         notify("finished", run=self)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from ..settings import Settings
+from ..settings import Arguments
 from ..steps.position import Length, Position
 
 
@@ -11,7 +11,7 @@ from ..steps.position import Length, Position
 class SaveSchedule:
     """A request waits for the next place where a checkpoint can be taken."""
 
-    settings: Settings
+    settings: Arguments
     length: Length
     saved_updates: int
     saved_epochs: int

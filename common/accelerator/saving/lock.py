@@ -24,16 +24,19 @@ class Lock:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.held = contextlib.ExitStack()
+        self.is_held = False
 
     def take(self, deadline: float) -> bool:
-        while not self.try_once():
+        while not (self.is_held or self.try_once()):
             self.release()
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
+        self.is_held = True
         return True
 
     def release(self) -> None:
+        self.is_held = False
         with contextlib.suppress(OSError):
             self.held.close()
 

@@ -8,12 +8,12 @@ from accelerate import Accelerator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..batches import randomness
+from ..batches import randomness, seeding
 from ..batches.loader import Loader
 from ..batches.micro_batches import Splitter
 from ..batches.randomness import SeedKey
 from ..processes.group import copy_from_main, from_main
-from ..settings import Settings
+from ..settings import Arguments
 from .optimizer import Optimizer
 from .pending import PendingLogs
 from .position import Position
@@ -24,7 +24,7 @@ class Prepared:
     """It owns no folder, hook or signal. A script may evaluate and log before `epochs()`, so the position and the
     rows for the log begin here."""
 
-    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
+    def __init__(self, accelerator: Accelerator, settings: Arguments) -> None:
         self.settings = settings
         self.device: torch.device = accelerator.device
         self.rank: int = accelerator.process_index
@@ -33,12 +33,14 @@ class Prepared:
         self.replicas: list[Replica] = []
         self.optimizers: list[Optimizer] = []
         self.seed = 0
+        self.is_seeded = True  # by the script
         self.loaded_own_state = ""  # the folder, if load_state has read what this script saved within its loop
         self.position = Position()
         self.pending = PendingLogs()
 
     def follow_seed(self) -> None:
         self.seed = from_main(randomness.adopt_seed())
+        self.is_seeded = self.seed != 0 or seeding.has_script_seeded_torch()
 
     def add_model(self, model: nn.Module) -> None:
         # Regional compilation returns a copy of DDP's wrapper, and that is the one which runs.

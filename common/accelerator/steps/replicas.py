@@ -45,7 +45,7 @@ class Replica:
     def connect(self, with_statistics: bool) -> None:
         if self.all_used.is_cuda and any(each.requires_grad for each in self.sparse):
             raise UserError("NCCL cannot reduce sparse gradients. Make the embedding with sparse=False.")
-        if self.allows_unused or with_statistics:
+        if self.hooked is None and (self.allows_unused or with_statistics):
             self.hook()
         if not self.ddp.static_graph:
             # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.

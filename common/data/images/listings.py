@@ -25,6 +25,7 @@ class Listing(NamedTuple):
     classes: list[str]
     groups: dict[str, int] | None = None  # by name, where --group-by is a column
     is_published: bool = False  # CIFAR or MNIST
+    has_files: bool = True  # or else its samples are rows
 
 
 def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Listing:
@@ -33,7 +34,9 @@ def from_arrays(splits: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[
             for row, (image, label) in enumerate(zip(images, labels)):
                 yield split, f"{split} row {row}", image, int(label)
 
-    return Listing(samples, sum(len(labels) for _, labels in splits.values()), classes, is_published=True)
+    return Listing(
+        samples, sum(len(labels) for _, labels in splits.values()), classes, is_published=True, has_files=False
+    )
 
 
 def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -> Listing:
@@ -79,7 +82,7 @@ def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -
         if options.group_by in first.features
     }
     is_cifar = set(first.features) == {"img", "fine_label", "coarse_label"}  # a copy of the Hub's files
-    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups), is_cifar)
+    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups), is_cifar, has_files=False)
 
 
 def numbered(groups: dict[str, Any]) -> dict[str, int]:

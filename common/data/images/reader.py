@@ -49,9 +49,11 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: i
             spec["pixel_range"] = measure_range(listing.samples, listing.total)
             store(writer, listing, spec, options)
     if "train" in writer.layout and (listing.is_published or options.data.partition(":")[0] in PUBLISHED):
-        writer.add_trait("trait_published", np.ones(1, bool))
+        writer.mark("trait_published")
     else:
         note_copies(writer)
+    if listing.has_files:
+        writer.mark("trait_files")
     writer.close(spec, [])
 
 

@@ -65,6 +65,8 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     if len(spec["classes"]) < 2:
         raise UserError(f"the masks in {source} hold fewer than two classes, leaving out the ids {labelling.ignored}.")
     note_copies(writer)
+    if layout:
+        writer.mark("trait_files")
     writer.close(spec, [])
 
 
