@@ -60,22 +60,14 @@ RECIPES: options.Recipes = {
         global_batch_size=128, epochs=200, checkpoint_period=5,
     ),
 }
-# What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which a fresh head must catch up.
-FEW_PHOTOS = 10_000
-SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
-VERY_FEW_PHOTOS = 1000  # for these a head on frozen features may be enough
-FINE_TUNING_FLAGS = {  # whoever gives one of these expects more than a fitted head
-    "epochs", "max_steps", "min_steps",
-    "optimizer", "lr", "head_lr_scale", "schedule", "warmup", "momentum", "weight_decay", "clip_grad",
-    "label_smoothing", "flip", "flip_in_turn", "rotate", "shift", "zoom", "crop", "jitter", "erase", "start_small",
-}
 # fmt: on
 RESNETS = ["resnet50", "resnet34", "resnet18"]
 MODELS = [*RESNETS, "compact", "speedrun"]  # any other name is timm's
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES, scores=["accuracy", "top5_accuracy", "macro_f1", "loss"])
+    scores = ["accuracy", "top5_accuracy", "macro_f1", "loss"]
+    parser = options.Parser(__file__, __doc__, RECIPES, scores, for_own_data=["transfer"])
     parser.clipping_flag()
     parser.min_steps_flag()
     parser.image_flags()
@@ -104,7 +96,7 @@ from torch.utils.data import DataLoader
 
 from common import Accelerator, pretrained, training
 from common.augment import flip_in_turn, preprocess, start_small
-from common.data import load_images
+from common.data import Data, load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, build_scheduler
 from common.small_maps import use_faster_linears, use_matmul_convolutions
@@ -143,33 +135,18 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="max:accuracy"))
     set_seed(args.seed)
     weights = pretrained.fetch(args, timm=True)  # also sets the model and the normalisation that go with them
-    options.warn_of_idle(args, small_stem=None if args.model in RESNETS else "a ResNet")
+    warn_of_idle_flags(args)
 
     data = load_images(args, channels=3, synthetic_classes=100)
     spec = data.spec  # the classes and the image size
-    if args.recipe == "transfer" and len(data.train) < FEW_PHOTOS:
-        options.adapt(args, SMALL_TRANSFER)
+    adapt_recipe(args, data)
     # Images are augmented on the device, where each one's key fixes its random numbers.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
     class_weights = data.train.class_weights(len(spec["classes"]), args.class_balance).to(accelerator.device)
 
     model = build_model(args, spec)
-    fit_head = partial(pretrained.fit_head, model, data.train, class_weights, args)
-    head_fit = None
-    if isinstance(weights, pretrained.Run):
-        weights.load_into(model, spec, partial(build_model, args))
-    elif weights:
-        pretrained.load_into(model, weights)
-        is_tiny_transfer = args.recipe == "transfer" and 1 < len(data.train) < VERY_FEW_PHOTOS
-        if is_tiny_transfer and pretrained.linear_head(model) and options.is_open(args, "head"):
-            head_fit = fit_head()
-            args.head = head_for(head_fit, args)
-    elif isinstance(model, Speedrun):
-        model.whiten(preprocess(data.train.some_inputs(2**22), args))
-    if args.head != "fresh":
-        options.adapt(args, {"head_lr_scale": 1.0})
-    if args.head == "only":
-        pretrained.freeze_all_but_head(model)
+    set_first_weights(model, weights, data, args)
+    head_fit = plan_head(model, weights, data, class_weights, args)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args, lr_scales=dict.fromkeys(["head", "fc", "classifier"], args.head_lr_scale))
@@ -181,21 +158,12 @@ def main(args: Namespace) -> None:
     eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
     scoring = training.Scoring(eval_loaders, args.score_period)
 
-    one_step = 1 if args.head == "only" and "epochs" not in args.given else None  # the fewest that make a run
-    remaining_epochs = accelerator.epochs(train_loader, epochs, max_updates=args.max_steps or one_step)  # resumes
-    if args.head != "fresh" and accelerator.updates == 0:
-        pretrained.load_head(accelerator.unwrap_model(model, keep_torch_compile=False), head_fit or fit_head())
-        if args.head == "first" and "validation" in eval_loaders:  # to show what the fine-tuning gains
-            accelerator.log(evaluate(accelerator, model, eval_loaders["validation"], args, spec), split="validation")
-
+    remaining_epochs = accelerator.epochs(train_loader, epochs, max_updates=step_budget(args))  # resumes
+    start_from_head(accelerator, model, head_fit, data, class_weights, eval_loaders, args)
     for epoch in remaining_epochs:
         model.train(args.head != "only")
         for images, labels, keys in train_loader:
-            images = preprocess(images, args, keys)
-            if args.flip_in_turn:
-                images = flip_in_turn(images, keys, len(data.train))
-            if args.start_small:
-                images = start_small(images, accelerator.updates / schedule_steps)
+            images = augment(images, keys, args, len(data.train), accelerator.updates / schedule_steps)
             losses = criterion(model(images), labels, args.label_smoothing)
             accelerator.backward((losses * class_weights[labels]).mean())
             if args.clip_grad:
@@ -224,11 +192,94 @@ def evaluate(
     return metrics.result()
 
 
+def augment(images: Tensor, keys: Tensor, args: Namespace, samples: int, progress: float) -> Tensor:
+    images = preprocess(images, args, keys)
+    if args.flip_in_turn:
+        images = flip_in_turn(images, keys, samples)
+    if args.start_small:
+        images = start_small(images, progress)
+    return images
+
+
+def warn_of_idle_flags(args: Namespace) -> None:
+    options.warn_of_idle(args, small_stem=None if args.model in RESNETS else "a ResNet")
+
+
+# The rest is for pretrained weights and the other recipes. First their rules.
+
+# fmt: off
+# What `transfer` changes for fewer than FEW_PHOTOS: more and smaller steps, in which a fresh head must catch up.
+FEW_PHOTOS = 10_000
+SMALL_TRANSFER = dict(global_batch_size=32, lr=1e-4, head_lr_scale=20.0, epochs=3, class_balance=1.0)
+VERY_FEW_PHOTOS = 1000  # for these a head on frozen features may be enough
+FINE_TUNING_FLAGS = {  # whoever gives one of these expects more than a fitted head
+    "epochs", "max_steps", "min_steps",
+    "optimizer", "lr", "head_lr_scale", "schedule", "warmup", "momentum", "weight_decay", "clip_grad",
+    "label_smoothing", "flip", "flip_in_turn", "rotate", "shift", "zoom", "crop", "jitter", "erase", "start_small",
+}
+# fmt: on
+
+
+def adapt_recipe(args: Namespace, data: Data) -> None:
+    if args.recipe == "transfer" and len(data.train) < FEW_PHOTOS:
+        options.adapt(args, SMALL_TRANSFER)
+
+
+def set_first_weights(model: nn.Module, weights: pretrained.Weights | None, data: Data, args: Namespace) -> None:
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, data.spec, partial(build_model, args))
+    elif weights:
+        pretrained.load_into(model, weights)
+    elif isinstance(model, Speedrun):
+        model.whiten(preprocess(data.train.some_inputs(2**22), args))
+
+
+def plan_head(
+    model: nn.Module, weights: pretrained.Weights | None, data: Data, class_weights: Tensor, args: Namespace
+) -> pretrained.Fit | None:
+    """Settles --head, and freezes what it leaves untrained. Returns the fit that has decided, if one has."""
+    fit = None
+    has_backbone = weights and not isinstance(weights, pretrained.Run) and pretrained.linear_head(model)
+    is_tiny_transfer = args.recipe == "transfer" and 1 < len(data.train) < VERY_FEW_PHOTOS
+    if has_backbone and is_tiny_transfer and options.is_open(args, "head"):
+        fit = pretrained.fit_head(model, data.train, class_weights, args)
+        options.adapt(args, {"head": head_for(fit, args)})
+    if args.head != "fresh":
+        options.adapt(args, {"head_lr_scale": 1.0})
+    if args.head == "only":
+        pretrained.freeze_all_but_head(model)
+    return fit
+
+
 def head_for(fit: pretrained.Fit, args: Namespace) -> str:
     """Fine-tuning pays where the frozen features hardly tell the images apart, and there a fresh head ends better."""
     if fit.accuracy < 0.92 and fit.spread < 0.75:
         return "fresh"
     return "only" if FINE_TUNING_FLAGS.isdisjoint(args.given) else "first"
+
+
+def step_budget(args: Namespace) -> int | None:
+    """A fitted head needs no step, and one is the fewest that make a run."""
+    is_done = args.head == "only" and "epochs" not in args.given
+    return args.max_steps or (1 if is_done else None)
+
+
+def start_from_head(
+    accelerator: Accelerator,
+    model: nn.Module,
+    fit: pretrained.Fit | None,
+    data: Data,
+    class_weights: Tensor,
+    eval_loaders: dict[str, DataLoader],
+    args: Namespace,
+) -> None:
+    """After `epochs`, since a resumed run has its head already."""
+    if args.head == "fresh" or accelerator.updates:
+        return
+    network = accelerator.unwrap_model(model, keep_torch_compile=False)
+    pretrained.load_head(network, fit or pretrained.fit_head(network, data.train, class_weights, args))
+    if args.head == "first" and "validation" in eval_loaders:  # to show what the fine-tuning gains
+        accelerator.log(evaluate(accelerator, model, eval_loaders["validation"], args, data.spec), split="validation")
 
 
 # The other recipes' models.

@@ -30,7 +30,8 @@ RECIPES: options.Recipes = {
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES, scores=["accuracy", "top5_accuracy", "macro_f1", "loss"])
+    scores = ["accuracy", "top5_accuracy", "macro_f1", "loss"]
+    parser = options.Parser(__file__, __doc__, RECIPES, scores, for_own_data=["fast"])
     parser.clipping_flag()
     parser.image_flags()
     parser.classifier_flags()

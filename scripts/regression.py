@@ -32,11 +32,10 @@ RECIPES: options.Recipes = {
     ),
 }
 # fmt: on
-FEW_ROWS = 500
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(__file__, __doc__, RECIPES, scores=["rmse", "mae", "r2", "loss"])
+    parser = options.Parser(__file__, __doc__, RECIPES, ["rmse", "mae", "r2", "loss"], for_own_data=["table"])
     parser.clipping_flag()
     parser.flag("--model", "mlp", "one hidden layer, none, or 8 networks", choices=["mlp", "linear", "ensemble"])
     parser.flag("--hidden", 5, "units in a hidden layer", type=options.COUNT)
@@ -57,7 +56,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from common import Accelerator, pretrained, training
-from common.data import load_table
+from common.data import Data, load_table, on_line
 from common.metrics import RegressionMetrics, as_learnt
 from common.optim import build_optimizer, build_scheduler
 from common.tools import as_saved
@@ -71,53 +70,10 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         model = nn.Linear(spec["features"], 1)
     else:
         model = Ensemble(spec["features"], args.hidden)
-    if "order" in spec:
-        model = OnLine(model, spec["features"])
-    elif "trend" in spec["target"]:  # of a stored run
-        model = WithTrend(model, **spec["target"]["trend"])
+    model = on_line(model, spec)  # for rows in the order of time
     if "log" in spec["target"]:
         model = LogScale(model, **spec["target"]["log"], adds_up="adds_up" in spec["target"])
     return model
-
-
-class OnLine(nn.Module):
-    """For rows in the order of time. Ridge regression carries on beyond them, and the model learns what it leaves."""
-
-    def __init__(self, model: nn.Module, features: int) -> None:
-        super().__init__()
-        self.model = model
-        self.weights = nn.Buffer(torch.zeros(features))
-        self.offset = nn.Buffer(torch.zeros(()))
-        self.spread = nn.Buffer(torch.ones(()))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return (rows * self.weights).sum(1, keepdim=True) + self.offset + self.spread * self.model(rows)
-
-
-class WithTrend(nn.Module):
-    def __init__(self, model: nn.Module, feature: int, slope: float) -> None:
-        super().__init__()
-        self.model = model
-        self.feature = feature
-        self.slope = slope
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.model(rows) + self.slope * rows[:, self.feature, None]
-
-
-class LogScale(nn.Module):
-    """For a skewed target: it gives the standardised logarithm in training, and otherwise the scaled target."""
-
-    def __init__(self, model: nn.Module, mean: float, std: float, adds_up: bool) -> None:
-        super().__init__()
-        self.model = model
-        self.mean = mean
-        self.std = std
-        self.factor = nn.Buffer(torch.ones(()), persistent=adds_up)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        answers = self.model(rows)
-        return answers if self.training else self.factor * (answers.clamp(-8, 8) * self.std + self.mean).exp()
 
 
 def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
@@ -126,31 +82,20 @@ def criterion(predictions: Tensor, targets: Tensor, reduction: str = "mean") -> 
 
 
 def main(args: Namespace) -> None:
-    options.warn_of_idle(
-        args,
-        hidden="a hidden layer" if args.model == "linear" else None,
-        gate_penalty=None if args.model == "ensemble" else "--model ensemble",
-    )
+    warn_of_idle_flags(args)
     accelerator = Accelerator(**training.accelerator_arguments(args, all_parameters_used=True, best="min:rmse"))
     set_seed(args.seed)
     weights = pretrained.fetch(args)  # also sets the model and the columns that go with them
 
     data = load_table(args)
     spec = data.spec  # the columns, and how they and the target are scaled
+    adapt_recipe(args, data)
     train_loader, eval_loaders = training.loaders(accelerator, args, data)
-    if args.recipe == "table" and "epochs" not in args.given:
-        args.epochs = epochs_for(len(data.train), spec["features"], args.epochs)
-        options.adapt(args, {"score_period": max(args.score_period, args.epochs // 6)})
-    if args.model == "ensemble" and len(data.train) < FEW_ROWS and "order" not in spec:  # or it learns the noise
-        unexplained = data.line.spread.item() ** 2
-        options.adapt(args, {"gate_penalty": round(20 * max(1, 6 * unexplained))})
+    trained_rows = training.evaluation_loader(accelerator, data.train, args.batch_size, args.global_batch_size)
 
     model = build_model(args, spec)
-    ensemble = next((each for each in model.modules() if isinstance(each, Ensemble)), None)
-    if ensemble:
-        ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
-    if isinstance(model, OnLine):
-        model.weights, model.offset, model.spread = data.line
+    ensemble = ensemble_in(model)
+    fit_to_rows(model, data)
     if isinstance(weights, pretrained.Run):
         weights.load_into(model, spec, partial(build_model, args))
     optimizer = build_optimizer(model, args)
@@ -160,15 +105,8 @@ def main(args: Namespace) -> None:
 
     model, optimizer, scheduler, train_loader = accelerator.prepare(model, optimizer, scheduler, train_loader)
     eval_loaders = {split: accelerator.prepare(loader) for split, loader in eval_loaders.items()}
-    scoring = training.Scoring(eval_loaders, args.score_period)
-    trained_rows = training.evaluation_loader(accelerator, data.train, args.batch_size, args.global_batch_size)
     trained_rows = accelerator.prepare(trained_rows)
-
-    def score(loaders: list[tuple[str, DataLoader]], is_final: bool = False) -> None:
-        if "adds_up" in spec["target"] and (loaders or is_final):
-            match_total(accelerator, model, trained_rows)
-        for split, loader in loaders:
-            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
+    scoring = training.Scoring(eval_loaders, args.score_period)
 
     for epoch in accelerator.epochs(train_loader, epochs, max_updates=args.max_steps):  # resumes from a checkpoint
         model.train()
@@ -182,9 +120,13 @@ def main(args: Namespace) -> None:
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-        score(scoring.after_epoch(epoch))
+        for split, loader in scoring.after_epoch(epoch):
+            match_total(accelerator, model, trained_rows, spec)
+            accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
 
-    score(scoring.at_end(), is_final=True)
+    match_total(accelerator, model, trained_rows, spec)
+    for split, loader in scoring.at_end():
+        accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
     accelerator.end_training()
 
 
@@ -201,7 +143,26 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spe
     return metrics.result()
 
 
-# The table recipe.
+def warn_of_idle_flags(args: Namespace) -> None:
+    options.warn_of_idle(
+        args,
+        hidden="a hidden layer" if args.model == "linear" else None,
+        gate_penalty=None if args.model == "ensemble" else "--model ensemble",
+    )
+
+
+# The rest is for tables of your own: the rules of the table recipe, and its model.
+
+FEW_ROWS = 500
+
+
+def adapt_recipe(args: Namespace, data: Data) -> None:
+    if args.recipe == "table" and "epochs" not in args.given:
+        options.adapt(args, {"epochs": epochs_for(len(data.train), data.spec["features"], args.epochs)})
+        options.adapt(args, {"score_period": max(args.score_period, args.epochs // 6)})
+    if args.model == "ensemble" and len(data.train) < FEW_ROWS and "order" not in data.spec:  # or it learns the noise
+        unexplained = data.line.spread.item() ** 2
+        options.adapt(args, {"gate_penalty": round(20 * max(1, 6 * unexplained))})
 
 
 def epochs_for(rows: int, features: int, usual: int) -> int:
@@ -211,14 +172,43 @@ def epochs_for(rows: int, features: int, usual: int) -> int:
     return max(math.ceil(240 / steps_per_epoch), min(usual, most_steps // steps_per_epoch))
 
 
-def match_total(accelerator: Accelerator, model: nn.Module, loader: DataLoader) -> None:
+def fit_to_rows(model: nn.Module, data: Data) -> None:
+    """The parts that no step trains."""
+    if ensemble := ensemble_in(model):
+        ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
+    if "order" in data.spec:
+        model.weights, model.offset, model.spread = data.line
+
+
+def ensemble_in(model: nn.Module) -> "Ensemble | None":
+    return next((each for each in model.modules() if isinstance(each, Ensemble)), None)
+
+
+def match_total(accelerator: Accelerator, model: nn.Module, loader: DataLoader, spec: dict[str, Any]) -> None:
     """The mean of a logarithm gives too little. One factor makes the training rows' predictions add up."""
+    if "adds_up" not in spec["target"]:
+        return
     model = accelerator.unwrap_model(model, keep_torch_compile=False)
     factor = model.get_buffer("factor").fill_(1)
     with as_saved([model]):
         pairs = [accelerator.gather_for_metrics((targets, model(features)[:, 0])) for features, targets, _ in loader]
     true, predicted = (torch.cat(each).double().sum() for each in zip(*pairs))
     factor.copy_(true / predicted)
+
+
+class LogScale(nn.Module):
+    """For a skewed target: it gives the standardised logarithm in training, and otherwise the scaled target."""
+
+    def __init__(self, model: nn.Module, mean: float, std: float, adds_up: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.mean = mean
+        self.std = std
+        self.factor = nn.Buffer(torch.ones(()), persistent=adds_up)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        answers = self.model(rows)
+        return answers if self.training else self.factor * (answers.clamp(-8, 8) * self.std + self.mean).exp()
 
 
 class Ensemble(nn.Module):

@@ -39,18 +39,13 @@ RECIPES: options.Recipes = {
         global_batch_size=4, batch_size=4, epochs=12, min_steps=360, score_period=3, checkpoint_period=10,
     ),
 }
-# What `transfer` changes for fewer than FEW_IMAGES: only the decoder is trained.
-FEW_IMAGES = 2000
-DECODER_ONLY = dict(backbone_lr_scale=0.0, magnify=1.25, optimizer="muon", lr=8e-3, epochs=9, score_period=9)
 # fmt: on
-SHORTEST_CROP = 200  # pixels of the longer side. After smaller crops, whole images look foreign to the model.
 RESNETS = ["resnet18", "resnet34", "resnet50"]
 
 
 def parse_args(argv: Sequence[str]) -> Namespace:
-    parser = options.Parser(
-        __file__, __doc__, RECIPES, scores=["miou", "foreground_iou", "dice", "pixel_accuracy", "loss"]
-    )
+    scores = ["miou", "foreground_iou", "dice", "pixel_accuracy", "loss"]
+    parser = options.Parser(__file__, __doc__, RECIPES, scores, for_own_data=["transfer"])
     parser.clipping_flag()
     parser.min_steps_flag()
     parser.image_flags()
@@ -149,28 +144,16 @@ def main(args: Namespace) -> None:
     accelerator = Accelerator(**training.accelerator_arguments(args, best="max:miou"))
     set_seed(args.seed)
     weights = pretrained.fetch(args, timm=True)  # also sets the model and the normalisation that go with them
-    options.warn_of_idle(
-        args,
-        fine=None if args.model in RESNETS else "a ResNet",
-        magnify="a timm backbone" if args.model in ["unet", *RESNETS] else None,
-        backbone_lr_scale="a backbone" if args.model == "unet" else None,
-    )
+    warn_of_idle_flags(args)
 
     data = load_segmentation(args, adapt=partial(adapt_recipe, args))
     spec = data.spec  # the classes and the image size
     # A sample's key moves its image and its mask alike, and finds the mask at its own size.
     train_loader, eval_loaders = training.loaders(accelerator, args, data, with_keys=True)
-    balance = None
-    if args.class_balance:
-        balance = class_weights(data.train, len(spec["classes"]), args.class_balance).to(accelerator.device)
+    balance = class_balance(data, args, accelerator.device)
 
     model = build_model(args, spec)
-    if isinstance(weights, pretrained.Run):
-        weights.load_into(model, spec, partial(build_model, args))
-    elif weights:
-        model.load_pretrained(weights)
-    if args.backbone_lr_scale == 0 and args.model != "unet":
-        model.encoder.requires_grad_(False)  # spares its backward pass
+    set_first_weights(model, weights, spec, args)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
     optimizer = build_optimizer(model, args, lr_scales={"encoder": args.backbone_lr_scale})
@@ -187,10 +170,7 @@ def main(args: Namespace) -> None:
         for images, masks, keys in train_loader:
             pixels = (masks != IGNORE).sum().double() * args.crop**2  # a crop's labelled ones, on average
             logits = model(preprocess(images, args, keys))
-            masks = move_masks(masks, args, keys)
-            total = criterion(logits, masks, balance, args.label_smoothing).sum()
-            if args.dice:
-                total = total + args.dice * dice_loss(logits, masks)
+            total = total_loss(logits, move_masks(masks, args, keys), balance, args)
             accelerator.backward(total / pixels.float(), count=pixels)
             if args.clip_grad:
                 accelerator.clip_grad_norm_(model.parameters(), args.clip_grad)
@@ -219,7 +199,28 @@ def evaluate(
     return metrics.result()
 
 
-# The other recipes' settings, models and losses.
+def total_loss(logits: Tensor, masks: Tensor, balance: Tensor | None, args: Namespace) -> Tensor:
+    total = criterion(logits, masks, balance, args.label_smoothing).sum()
+    if args.dice:
+        total = total + args.dice * dice_loss(logits, masks)
+    return total
+
+
+def warn_of_idle_flags(args: Namespace) -> None:
+    options.warn_of_idle(
+        args,
+        fine=None if args.model in RESNETS else "a ResNet",
+        magnify="a timm backbone" if args.model in ["unet", *RESNETS] else None,
+        backbone_lr_scale="a backbone" if args.model == "unet" else None,
+    )
+
+
+# The rest is for pretrained weights and the other recipes: their rules, models and losses.
+
+# What `transfer` changes for fewer than FEW_IMAGES: only the decoder is trained.
+FEW_IMAGES = 2000
+DECODER_ONLY = dict(backbone_lr_scale=0.0, magnify=1.25, optimizer="muon", lr=8e-3, epochs=9, score_period=9)
+SHORTEST_CROP = 200  # pixels of the longer side. After smaller crops, whole images look foreign to the model.
 
 
 def adapt_recipe(args: Namespace, data: Data) -> None:
@@ -230,6 +231,16 @@ def adapt_recipe(args: Namespace, data: Data) -> None:
     chooses_training = not {"model", "pretrained", "backbone_lr_scale", "optimizer", "lr"}.isdisjoint(args.given)
     if not chooses_training and len(data.train) < FEW_IMAGES:
         options.adapt(args, DECODER_ONLY)
+
+
+def set_first_weights(model: Any, weights: pretrained.Weights | None, spec: dict[str, Any], args: Namespace) -> None:
+    """Also freezes a backbone that is not to be trained."""
+    if isinstance(weights, pretrained.Run):
+        weights.load_into(model, spec, partial(build_model, args))
+    elif weights:
+        model.load_pretrained(weights)
+    if args.backbone_lr_scale == 0 and args.model != "unet":
+        model.encoder.requires_grad_(False)  # spares its backward pass
 
 
 class BackboneNet(nn.Module):
@@ -309,6 +320,12 @@ class ResNetPyramid(nn.Module):
             return logits
         corrections = self.correct(self.detail(stem) + resize_like(self.narrow(features), stem))
         return logits + corrections[:, :, : images.shape[2], : images.shape[3]]
+
+
+def class_balance(data: Data, args: Namespace, device: torch.device) -> Tensor | None:
+    if not args.class_balance:
+        return None
+    return class_weights(data.train, len(data.spec["classes"]), args.class_balance).to(device)
 
 
 def class_weights(split: Split, classes: int, power: float) -> Tensor:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from common.data.forecast import on_line
 from common.data.splits import Data, Split, trained_on
 
 if TYPE_CHECKING:
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 
 _LOADING = ["as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
 __all__ = ["Data", "Split", "as_the_run_cut", "load_for_model", "load_images", "load_segmentation", "load_table"]
-__all__ += ["image_files", "image_reader", "own_size", "read_images", "read_rows", "trained_on"]
+__all__ += ["image_files", "image_reader", "on_line", "own_size", "read_images", "read_rows", "trained_on"]
 
 
 def __getattr__(name: str) -> Any:

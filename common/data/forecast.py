@@ -1,0 +1,42 @@
+"""A model for rows in the order of time, on top of a line that carries on beyond them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def on_line(model: nn.Module, spec: dict[str, Any]) -> nn.Module:
+    """The model itself, unless the table is a forecast. Then give the result `Data.line` as its three buffers."""
+    if "order" in spec:
+        return OnLine(model, spec["features"])
+    if "trend" in spec["target"]:
+        return WithTrend(model, **spec["target"]["trend"])
+    return model
+
+
+class OnLine(nn.Module):
+    """The model learns what ridge regression leaves."""
+
+    def __init__(self, model: nn.Module, features: int) -> None:
+        super().__init__()
+        self.model = model
+        self.weights = nn.Buffer(torch.zeros(features))
+        self.offset = nn.Buffer(torch.zeros(()))
+        self.spread = nn.Buffer(torch.ones(()))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows * self.weights).sum(1, keepdim=True) + self.offset + self.spread * self.model(rows)
+
+
+class WithTrend(nn.Module):
+    """As format 4 stored a forecast."""
+
+    def __init__(self, model: nn.Module, feature: int, slope: float) -> None:
+        super().__init__()
+        self.model = model
+        self.feature = feature
+        self.slope = slope
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.model(rows) + self.slope * rows[:, self.feature, None]
