@@ -81,17 +81,25 @@ class Replica:
         if self.finds_unused_itself or len(self.reached) in (0, len(self.parameters)):
             return
         missed = [each for each in self.parameters if id(each) not in self.reached]
-        has_gradient = [each.grad is not None for each in self.parameters]
-        shared = self.allows_unused and self.hooked
-        if not shared and any(each.requires_grad and each.grad is None for each in missed):
-            raise UserError(
-                "the model left a parameter unused. Freeze it, or set allow_unused_parameters=True. "
-                "Beside a communication hook of your own, set DDP's find_unused_parameters=True."
-            )
-        self.used = torch.tensor(has_gradient).to(self.all_used)
+        if not (self.allows_unused and self.hooked):
+            return self.complete_without_flags(missed)
+        self.used = torch.tensor([each.grad is not None for each in self.parameters]).to(self.all_used)
         self.give_zeros(missed)
         for parameter, users in zip(self.parameters, self.used.tolist()):
             if not users:
+                parameter.grad = None
+
+    def complete_without_flags(self, missed: list[nn.Parameter]) -> None:
+        """Nothing says which parameters the other processes have used, but for their summed gradients."""
+        without_gradient = [each for each in missed if each.grad is None]
+        if self.hooked is False and any(each.requires_grad for each in without_gradient):
+            raise UserError(
+                "the model left a parameter unused, beside a communication hook of your own. Freeze it, or set DDP's "
+                "find_unused_parameters=True."
+            )
+        self.give_zeros(missed)
+        for parameter in without_gradient:
+            if parameter.grad is not None and not parameter.grad.to_dense().any():
                 parameter.grad = None
 
     def give_zeros(self, parameters: list[nn.Parameter], arm: bool = False) -> None:
