@@ -24,8 +24,9 @@ def opening_lines(accelerator: Accelerator, state: TrainingState, splitter: Spli
         lines["model"] += " (the script set none)"
     if "description" in metadata:
         lines["model"] += f", {metadata['description']}"
-    if len(state.models) > 1 and state.scored is state.models[0]:
-        lines["weights"] = "model.safetensors will hold only this model. Name others with epochs(weights=)."
+    if len(kept := state.kept_models()) > 1:
+        files = ["model", *(f"model_{number}" for number in range(1, len(kept)))]
+        lines["weights"] = ", ".join(f"{type(each).__name__} in {file}.safetensors" for each, file in zip(kept, files))
 
     division = f"processes: {splitter.processes}"
     if size := splitter.usual_size:

@@ -1,6 +1,7 @@
 """best.safetensors. Only the main process acts, so a script may log on that one alone."""
 
 import collections
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,17 @@ from torch import nn
 from ..errors import warn
 from ..files import remove_scratch
 from ..saving import checkpoint
-from ..saving.state import weights_fingerprint
-from .folder import RunFolder
+from ..saving.state import TrainingState, weights_fingerprint
+from .folder import RunFolder, numbered
 from .metrics_log import VALIDATION, MetricsLog, Row
 
 
 class BestWeights:
     """They go by a score that is logged for the validation split or, until there is one, without a split."""
 
-    def __init__(self, criterion: str | None, model: nn.Module, folder: RunFolder, log: MetricsLog) -> None:
+    def __init__(self, criterion: str | None, state: TrainingState, folder: RunFolder, log: MetricsLog) -> None:
         self.criterion = criterion
-        self.model = model
+        self.state = state
         self.folder = folder
         self.log = log
         self.of_result: int | None = None  # the step of a finished result's best weights
@@ -53,40 +54,20 @@ class BestWeights:
             self.log.best = {"step": step, "merit": merit, "by": self.criterion, "split": split}
             self.save(step, merit)
 
+    def files(self) -> list["BestFile"]:
+        models = self.state.kept_models()
+        return [BestFile(self.folder, numbered(self.folder.best, number), each) for number, each in enumerate(models)]
+
     def save(self, step: int, merit: float) -> None:
-        """Earlier best weights are parked for as long as a checkpoint or a result needs them."""
-        weights = self.model.state_dict()
-        metadata = {"step": str(step), "merit": repr(merit), "fingerprint": str(weights_fingerprint(weights))}
-        needed = [self.of_result, *self.of_checkpoints]
-        with self.folder.own.writing(self.folder.best) as file:
-            checkpoint.save_weights(weights, file, metadata)
-            if self.step_on_disk() in needed:
-                self.park()
-        remove_scratch(self.folder.checkpoints, r"\.best-\d+", spared=list(map(self.parked, needed)))
+        for file in self.files():
+            file.save(step, merit, needed=[self.of_result, *self.of_checkpoints])
 
     def return_to(self, step: int | None, is_final: bool = False) -> None:
-        """best.safetensors may be from a later step than the checkpoint or the result that the run goes on from."""
-        found = self.step_on_disk()
-        if self.parked(step).exists() and found != step:
-            self.park()
-            self.parked(step).rename(self.folder.best)
-        elif step is None and found >= 0 and not is_final:
-            self.park()
-        elif step is not None and found < 0:
-            warn(f"{self.folder.best} (step {step}) is lost. Only better weights will take its place.")
+        for file in self.files():
+            file.return_to(step, is_final)
 
     def step_on_disk(self) -> int:
-        step = (checkpoint.weights_metadata(self.folder.best) or {}).get("step", "")
-        return int(step) if step.isdecimal() else -1
-
-    def parked(self, step: int | None) -> Path:
-        return self.folder.checkpoints / f".best-{step}"
-
-    def park(self) -> None:
-        self.folder.own.make_way(self.folder.best)
-        if self.folder.best.exists():
-            self.folder.checkpoints.mkdir(exist_ok=True)
-            self.folder.best.rename(self.parked(self.step_on_disk()))
+        return self.files()[0].step_on_disk()
 
     def agrees_with_log(self, best: Row) -> bool:
         """A run may have picked by the same score without naming it."""
@@ -99,3 +80,46 @@ class BestWeights:
             merit, step = max(merits)
             if self.folder.best.exists():
                 self.log.best = {"step": -step, "merit": merit, "by": self.criterion}
+
+
+@dataclass
+class BestFile:
+    """One model's."""
+
+    folder: RunFolder
+    path: Path
+    model: nn.Module
+
+    def save(self, step: int, merit: float, needed: list[int | None]) -> None:
+        """Earlier best weights are parked for as long as a checkpoint or a result needs them."""
+        weights = self.model.state_dict()
+        metadata = {"step": str(step), "merit": repr(merit), "fingerprint": str(weights_fingerprint(weights))}
+        with self.folder.own.writing(self.path) as file:
+            checkpoint.save_weights(weights, file, metadata)
+            if self.step_on_disk() in needed:
+                self.park()
+        remove_scratch(self.folder.checkpoints, rf"\.{self.path.stem}-\d+", spared=list(map(self.parked, needed)))
+
+    def return_to(self, step: int | None, is_final: bool) -> None:
+        """The file may be from a later step than the checkpoint or the result that the run goes on from."""
+        found = self.step_on_disk()
+        if self.parked(step).exists() and found != step:
+            self.park()
+            self.parked(step).rename(self.path)
+        elif step is None and found >= 0 and not is_final:
+            self.park()
+        elif step is not None and found < 0:
+            warn(f"{self.path} (step {step}) is lost. Only better weights will take its place.")
+
+    def step_on_disk(self) -> int:
+        step = (checkpoint.weights_metadata(self.path) or {}).get("step", "")
+        return int(step) if step.isdecimal() else -1
+
+    def parked(self, step: int | None) -> Path:
+        return self.folder.checkpoints / f".{self.path.stem}-{step}"
+
+    def park(self) -> None:
+        self.folder.own.make_way(self.path)
+        if self.path.exists():
+            self.folder.checkpoints.mkdir(exist_ok=True)
+            self.path.rename(self.parked(self.step_on_disk()))

@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import nn
 
 from .. import formats, secrets
 from ..errors import UserError, refuse_if_any, warn
@@ -133,7 +133,7 @@ class RunFolder:
         paths = self.own.paths()
         for path in set(paths) - {self.results_file}:
             path.unlink()
-        remove_scratch(self.checkpoints, r"\.(best|final)-\d+")
+        remove_scratch(self.checkpoints, r"\.(best(_\d+)?|final)-\d+")
         checkpoint.prune(self.checkpoints, newest=10**8, keep=0)
         for kept in checkpoint.newest_first(self.checkpoints):  # they hold other files too
             kept.rename(kept.with_name(f"replaced-{kept.name}-{time.time_ns()}"))
@@ -177,10 +177,10 @@ class RunFolder:
         if not self.own.append(self.log, as_lines(rows)):
             self.own.write(self.log, as_lines(whole_log))
 
-    def has_weights(self, crc32: int | None) -> bool:
+    def has_weights(self, crc32: int | None, model: int = 0) -> bool:
         """Whether model.safetensors is the file that a record names. Without a checksum, whether it can be read."""
-        is_readable = checkpoint.weights_metadata(self.weights) is not None
-        return is_readable and crc32 in (None, checksum(self.weights.open("rb")))
+        path = numbered(self.weights, model)
+        return checkpoint.weights_metadata(path) is not None and crc32 in (None, checksum(path.open("rb")))
 
     def describe(self, record: Row, card: Row, files: Row) -> None:
         """What prediction needs beside the weights."""
@@ -189,18 +189,26 @@ class RunFolder:
                 self.own.write(self.path / name, as_json(content))
         self.own.write(self.card, as_json({name: record[name] for name in CARD if name in record} | card))
 
-    def write_weights(self, weights: dict[str, Tensor], results: Row, card: Row, files: Row) -> None:
-        """It notes their checksum in `results`, and takes back a results.json that reports on others."""
-        with self.own.writing(self.weights) as file:
-            checkpoint.save_weights(weights, file)
-            results["weights"] = {"step": results["steps"], "crc32": checksum(file.open("rb"))}
-            if results["weights"] != read_json(self.results_file).get("weights"):
-                self.own.remove(self.results_file)
+    def write_weights(self, models: list[nn.Module], results: Row, card: Row, files: Row) -> None:
+        """It notes their checksums in `results`, and takes back a results.json that reports on others."""
+        for number, model in enumerate(models):
+            name = f"weights_{number}" if number else "weights"
+            with self.own.writing(numbered(self.weights, number)) as file:
+                checkpoint.save_weights(model.state_dict(), file)
+                noted = {"step": results["steps"], "crc32": checksum(file.open("rb"))}
+                results[name] = noted
+                if noted != read_json(self.results_file).get(name):
+                    self.own.remove(self.results_file)
         self.describe(results, card, files)
 
     def write_results(self, results: Row) -> None:
         """results.json says that the files beside it are complete, and are what it reports on."""
         self.own.write(self.results_file, as_json(results))
+
+
+def numbered(path: Path, model: int) -> Path:
+    """As Accelerate numbers them: model.safetensors, model_1.safetensors and so on."""
+    return path.with_stem(f"{path.stem}_{model}") if model else path
 
 
 def is_record(content: Row) -> bool:

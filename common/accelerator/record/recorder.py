@@ -30,6 +30,7 @@ from ..steps.prepared import Prepared
 from . import provenance
 from .best import BestWeights
 from .claiming import Claim
+from .folder import numbered
 from .merging import Merger, refuse_unshared
 from .metadata import precision
 from .metrics_log import VALIDATION, MetricsLog, Row, Scores
@@ -63,7 +64,7 @@ class Recorder:
         self.merger = Merger(prepared.processes, self.headline)
         self.most_overflows = MOST_FP16_OVERFLOWS if state.scaler else length.steps_per_epoch - 1
         self.trackers = Trackers(accelerator)
-        self.best = BestWeights(settings.best, state.scored, self.folder, self.log)
+        self.best = BestWeights(settings.best, state, self.folder, self.log)
         self.check_outcome = OutcomeCheck(state)
         self.progress = Progress(0, visible=accelerator.is_main_process)
         self.panel: tuple[str, Any] = "scores", None  # the split that the report leads with, and its drawing
@@ -260,7 +261,7 @@ class Recorder:
                 shutil.rmtree(self.saver.final(results["steps"]), ignore_errors=True)
             if self.log.best:
                 results["best_step"] = step if (step := self.best.step_on_disk()) >= 0 else self.best.step
-            folder.write_weights(self.state.scored.state_dict(), results, *self.card_and_files())
+            folder.write_weights(self.state.kept_models(), results, *self.card_and_files())
             self.draw_report(results)
             folder.write_results(results)
             self.saver.tidy(results["steps"])
@@ -286,7 +287,7 @@ class Recorder:
 
         def write() -> None:
             results = self.folder.results() or {}
-            self.folder.write_weights(self.state.scored.state_dict(), results, *self.card_and_files())
+            self.folder.write_weights(self.state.kept_models(), results, *self.card_and_files())
             self.folder.write_results(results)
 
         if self.needs_repair:
@@ -294,8 +295,10 @@ class Recorder:
 
     def keep_unfinished_weights(self) -> None:
         """No checkpoint has them, and the other processes may be gone."""
-        with contextlib.suppress(UserError), self.folder.own.writing(self.folder.unfinished) as file:
-            checkpoint.save_weights(self.state.scored.state_dict(), file)
+        for number, model in enumerate(self.state.kept_models()):
+            path = numbered(self.folder.unfinished, number)
+            with contextlib.suppress(UserError), self.folder.own.writing(path) as file:
+                checkpoint.save_weights(model.state_dict(), file)
 
     def require_best(self) -> None:
         """Once the results are written, so that nothing is lost."""

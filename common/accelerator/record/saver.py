@@ -73,17 +73,17 @@ class Saver:
         if (self.at_max_updates / checkpoint.MANIFEST).exists():
             checkpoint.publish(self.at_max_updates, step)
         self.prune(step)
-        if self.folder.own.owns(self.folder.unfinished):
-            self.folder.unfinished.unlink()
-        remove_scratch(self.root, r"\.(best|final)-\d+", spared=[self.final(step)])
+        for file in filter(self.folder.own.owns, self.folder.path.glob("unfinished*.safetensors")):
+            file.unlink()
+        remove_scratch(self.root, r"\.(best(_\d+)?|final)-\d+", spared=[self.final(step)])
 
     def final(self, step: int) -> Path:
         """What the script held at its end, where no checkpoint has that. Only a finished run is restored from it."""
         return formats.final_state_folders(self.root, step)[0]
 
-    def final_state(self, step: int) -> Path | None:
-        """The checkpoint that has what the finished run's script held."""
-        for folder in *formats.final_state_folders(self.root, step), self.root / f"step-{step:08d}":
+    def final_state(self, step: int, is_apart: bool) -> Path | None:
+        """The checkpoint that has what the finished run's script held. If that was saved apart, no other has it."""
+        for folder in formats.final_state_folders(self.root, step) if is_apart else [self.root / f"step-{step:08d}"]:
             with contextlib.suppress(*checkpoint.DAMAGE):
                 if checkpoint.verified_progress(folder)["steps"] == step:
                     return folder

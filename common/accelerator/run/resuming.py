@@ -104,9 +104,12 @@ def replay_samplers(prepared: Prepared, done: int) -> None:
 def restore_finished(state: TrainingState, variables: Variables, record: Recorder, results: Row) -> bool:
     """Gives the script all that it held, but for its optimizers' moments. Returns whether the weights are on disk."""
     folder = record.folder
-    crc32 = results.get("weights", {}).get("crc32")
-    whole = on_main(lambda: folder.has_weights(crc32) and "format_version" in read_json(folder.card))
-    if found := on_main(lambda: record.saver.final_state(results["steps"])):
+    noted = [results.get("weights", {})]
+    while f"weights_{len(noted)}" in results:
+        noted.append(results[f"weights_{len(noted)}"])
+    has_weights = on_main(lambda: all(folder.has_weights(each.get("crc32"), n) for n, each in enumerate(noted)))
+    whole = has_weights and on_main(lambda: "format_version" in read_json(folder.card))
+    if found := on_main(lambda: record.saver.final_state(results["steps"], bool(results["has_final_state"]))):
         variables.adopt(state.restore(found, results, with_moments=False))
     elif not whole:
         raise UserError(f"{folder.weights} is missing or has changed, and no whole checkpoint holds its step.")

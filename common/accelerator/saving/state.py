@@ -53,6 +53,15 @@ class TrainingState:
     def parameters(self) -> list[nn.Parameter]:
         return distinct([*self.module_parameters(), *(p for each in self.optimizers for p in parameters_of(each))])
 
+    def kept_models(self) -> list[nn.Module]:
+        """Those whose weights are the run's result: the scored one, and each other that is trained."""
+        optimised = {parameter for each in self.optimizers for parameter in parameters_of(each)}
+        trained = [each for each in self.modules if not optimised.isdisjoint(each.parameters())]
+        # An average stands in the place of the model that it is an average of.
+        alike = [each for each in trained if shapes_of(each) == shapes_of(self.scored)]
+        replaced = self.scored if self.scored in trained else next(iter(alike), None)
+        return [self.scored, *(each for each in trained if each is not replaced)]
+
     def module_parameters(self) -> list[nn.Parameter]:
         return distinct(parameter for module in self.modules for parameter in module.parameters())
 
@@ -158,6 +167,10 @@ class TrainingState:
 
     def digest(self) -> str:
         return repr(map_tensors(self.capture(), fingerprint))
+
+
+def shapes_of(model: nn.Module) -> list[torch.Size]:
+    return [parameter.shape for parameter in model.parameters()]
 
 
 def saved_state(holder: Any) -> Any:
