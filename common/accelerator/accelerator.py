@@ -28,7 +28,7 @@ from .processes import launch
 from .processes.exchange import collectives
 from .processes.group import from_main, on_main
 from .record import lookup
-from .record.metrics_log import RESULTS_KEYS, Row, plain, with_split
+from .record.metrics_log import Row, plain, with_split
 from .record.run_dir import RunDir
 from .run.counting import Resumed
 from .run.evaluation import Evaluations
@@ -401,8 +401,6 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         """One process may call it, or all. `step` is for trackers that the script has started itself."""
         split = split or "scores"
-        if split in RESULTS_KEYS:
-            raise UserError(f"a split cannot be called {split}: results.json uses that name.")
         run = self._run
         if run and run.epoch.repeats_opening:
             return

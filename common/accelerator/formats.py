@@ -31,6 +31,11 @@ RELEASED = {
     "segmentation": ("7ab90a05263ef867", "89477ae16128da69"),
     "regression": ("70dff75e98db6ff6", "82dac05bce10205c"),
 }
+# They mean something in a record that has them, so no split's scores stand under them.
+OPTIONAL_KEYS = set(
+    """data data_digest data_probe split_digest best_step layers unsaved given journal flags title label description
+    closing_note train_legend output linear_baseline intervals is_result is_stretchable weights_1""".split()
+)
 ALIASES = {"total_epochs": "epochs", "mask_column": "label_column"}
 
 Stored = dict[str, Any]
@@ -82,6 +87,11 @@ def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoc
     record["journal"] = dict(record.get("journal", {}))
     record["history"] = record["journal"].pop("rows", None)
     return record
+
+
+def splits_of(results: Stored) -> Stored:
+    """Each split's scores. At first they stood only beside the rest of results.json."""
+    return results.get("splits") or {split: results[split] for split in results.get("scored_at_step", ())}
 
 
 def stored_layers(folder: Path) -> list[Any]:

@@ -7,11 +7,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
+import numpy as npfrom pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
-from habits import fit, mlp, table
+from habits import fit, mlp, fit, mlp, table
 from helpers import checkpoint_steps, logged, refusal, results
 from safetensors import safe_open
 from torch.optim import SGD, lr_scheduler
@@ -208,7 +209,20 @@ def test_splits_are_kept_apart_and_only_validation_picks_the_best(tmp_path):
     assert outcome["best_step"] == int(safe_open("run/best.safetensors", "pt").metadata()["step"]) == 8
     rows = [json.dumps(row) for row in logged(tmp_path / "run")]
     assert len(rows) == len(set(rows))
-    assert "cannot be called options" in refusal(lambda: accelerator.log({}, split="options"))
+
+
+@pytest.mark.parametrize("split", ["code", "options", "data", "weights", "splits", "unseen"])
+def test_a_split_of_any_name_keeps_its_scores_and_spoils_no_record(split, capsys):
+    def script():
+        accelerator = Accelerator(run_dir="run", config={})
+        fit(accelerator, mlp(), opening=lambda epoch, _: accelerator.log({"score": epoch + 0.25}, split=split))
+        accelerator.log({"late": 1.0}, split=split)
+        return accelerator.already_finished
+
+    assert not script() and f"{split:<5}  2.2500" in capsys.readouterr().out and script()
+    outcome = results(Path("run"))
+    assert outcome["splits"][split] == {"score": 2.25, "late": 1}
+    assert (outcome.get(split) == outcome["splits"][split]) == (split == "unseen")
 
 
 def test_loops_that_cannot_work_get_their_true_cause(capsys):

@@ -54,7 +54,9 @@ def draw_report(
     if panel:
         heights.append(6.15)
     title = str(results.get("title") or results.get("script"))
-    if scores := {name: x for name, x in scalars(results.get(split, {})).items() if x is not None}:
+    if scores := {
+        name: x for name, x in scalars(results.get("splits", results).get(split, {})).items() if x is not None
+    }:
         pairs = [f"{label(name)} {cell(value)}" for name, value in list(scores.items())[:MOST_CURVES]]
         shown = "     ".join(pair.replace(" ", "\N{NO-BREAK SPACE}") for pair in pairs)
         title += f"\n{split}:   {textwrap.fill(shown, 110)}"

@@ -65,7 +65,7 @@ def row_line(row: Row) -> str:
 
 def closing_lines(folder: Path, results: Row) -> str:
     lines = [""]
-    if splits := [split for split in results["scored_at_step"] if results.get(split)]:
+    if splits := [split for split in results["scored_at_step"] if results["splits"][split]]:
         lines += [score_lines(results, splits), ""]
     source = f"on {results['data']} " if "data" in results else ""
     steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
@@ -80,16 +80,17 @@ def closing_lines(folder: Path, results: Row) -> str:
 
 def score_lines(results: Row, splits: list[str]) -> str:
     """A table with the baseline, then each list of names among the scores, and the intervals."""
-    rows = [{"split": split, **scalars(results[split])} for split in splits]
+    scores = results.get("splits", results)
+    rows = [{"split": split, **scalars(scores[split])} for split in splits]
     for name in "linear_baseline", "baseline":
         if results.get(name) and name not in splits:
             rows.append({"split": name.replace("_", " "), **scalars(results[name])})
     lines = [table([{name: value for name, value in row.items() if value is not None} for row in rows])]
     for split in splits:
-        for name, value in results[split].items():
+        for name, value in scores[split].items():
             if value and isinstance(value, list) and isinstance(value[0], str):
                 lines.append(f"{split}, {name.replace('_', ' ')}: {a_few(value)}")
-        samples = cell(results[split].get("samples"))
+        samples = cell(scores[split].get("samples"))
         for name, (low, high) in results.get("intervals", {}).get(split, {}).items():
             lines.append(
                 f"With only {samples} {split} samples, {name} is uncertain: {low:.3g} to {high:.3g} (95% interval)."

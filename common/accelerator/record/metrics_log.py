@@ -10,7 +10,6 @@ from typing import Any
 from ..errors import UserError
 
 UNTIMED_STEPS = 3  # after each start: they allocate, tune and compile
-RESULTS_KEYS = ("options", "steps", "seed", "script", "data", "device", "weights", "shape", "position", "intervals")
 VALIDATION = ("validation", "val", "valid", "dev", "eval", "evaluation")
 
 Row = dict[str, Any]

@@ -232,15 +232,18 @@ class Recorder:
         }
         if intervals := {split: each for split, each in log.intervals.items() if each}:
             results["intervals"] = intervals
-        return results | self.scores()
+        return results
 
-    def scores(self) -> Row:
-        """The latest of each split."""
+    def with_scores(self, results: Row) -> Row:
+        """The latest of each split, under "splits", and beside the rest unless a record has that name."""
         scored_at = {row["split"]: row["step"] for row in self.log.rows if "split" in row}
-        scores = {split: self.log.scores(split) for split in [*scored_at, "scores"]}
-        if other_name := next((split for split in VALIDATION if split in scores), None):
-            scores["validation"] = scores[other_name]
-        return scores | {"scored_at_step": scored_at}
+        splits = {split: self.log.scores(split) for split in [*scored_at, "scores"]}
+        if other_name := next((split for split in VALIDATION if split in splits), None):
+            splits["validation"] = splits[other_name]
+        earlier = {name for name, scores in formats.splits_of(results).items() if results.get(name) == scores}
+        taken = (results.keys() - earlier - {"baseline"}) | formats.OPTIONAL_KEYS
+        free = {split: scores for split, scores in splits.items() if split not in taken}
+        return results | free | {"splits": splits, "scored_at_step": scored_at}
 
     def finish(self, results: Row, final: tuple[Row, Row] | None) -> None:
         """`final` is what the script held after its last epoch, unless the newest checkpoint has that."""
@@ -262,12 +265,14 @@ class Recorder:
             if self.log.best:
                 results["best_step"] = step if (step := self.best.step_on_disk()) >= 0 else self.best.step
             folder.write_weights(self.state.kept_models(), results, *self.card_and_files())
+            results.update(self.with_scores(results))
             self.draw_report(results)
             folder.write_results(results)
             self.saver.tidy(results["steps"])
 
         on_main(write)
-        self.progress.say(summary.closing_lines(folder.path, results))
+        if self.accelerator.is_main_process:
+            self.progress.say(summary.closing_lines(folder.path, results))
 
     def draw_report(self, results: Row) -> None:
         split, draw = self.panel
@@ -304,7 +309,7 @@ class Recorder:
         """Once the results are written, so that nothing is lost."""
         results = self.folder.results() or {}
         if self.settings.best and "best_step" not in results and not self.settings.facts.get("best_is_optional"):
-            names = [f"{name} ({split})" for split in results["scored_at_step"] for name in results[split]]
+            names = [f"{name} ({split})" for split, scores in formats.splits_of(results).items() for name in scores]
             raise UserError(
                 f"best={self.settings.best} names no number that was logged for validation, or without a split, so "
                 f"there is no best.safetensors. The rest is in {self.folder.path}. Logged: {a_few(names) or 'nothing'}."
@@ -320,7 +325,7 @@ class Recorder:
         if not self.log.has_just_logged(logged.row):
             self.log.rows.append(logged.row)
             self.folder.append([logged.row], self.log.rows)
-        if (updated := results | self.scores()) != results:
+        if (updated := self.with_scores(results)) != results:
             self.folder.write_results(updated)
 
     def close(self) -> None:
