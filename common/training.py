@@ -26,6 +26,7 @@ from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
 _LATEST_ROWS_NOTE = "The model has not learnt from the latest rows. For the final one, train with --val-fraction 0."
+_COLUMN_FLAGS = ("target", "drop", "categorical", "missing", "labels")
 _POINTS = 6  # on a curve
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
@@ -152,6 +153,8 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
             facts["closing_note"] = _LATEST_ROWS_NOTE
         facts["title"] = f"{data.source[-70:]} ({args.recipe} recipe)"
         card = {"task": data.task, "spec": data.spec, "input_shape": data.input_shape, "tile_side": data.tile_side}
+        # They name columns and cells, whatever those are called, and prediction reads by them.
+        card["options"] = {name: getattr(args, name) for name in _COLUMN_FLAGS if name in args}
         card["baseline_answer"] = data.baseline.get("answer")
         files = {"held_out.json": data.held_out_names(), "data.json": data.summary, "model.json": card}
         files["trained_on.json"] = data.trained_on()

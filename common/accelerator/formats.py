@@ -17,7 +17,7 @@ from typing import Any
 from . import code, secrets
 from .errors import UserError
 from .files import checksum, read_json
-from .settings import flag_names
+from .settings import flag_names, guessed_secrets
 
 FORMAT_VERSION = 5  # of checkpoints, model.json and results.json
 FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
@@ -84,6 +84,8 @@ def upgraded_record(record: Stored, folder: Path, script: Path, batches_per_epoc
         defaults["planned_steps"] = min(scheduled, record["options"].get("max_steps") or scheduled)
     record = defaults | record | upgraded_origin(record, folder, script)
     record["shape"] = {name.replace("loader's batch size", "global batch"): x for name, x in record["shape"].items()}
+    if record["guessed_secrets"] is not None:  # what an earlier rule had let through
+        record["guessed_secrets"] = guessed_secrets(secrets.found_in(record["options"])) | record["guessed_secrets"]
     record["journal"] = dict(record.get("journal", {}))
     record["history"] = record["journal"].pop("rows", None)
     return record

@@ -1,7 +1,8 @@
 """Secrets stay out of files, trackers and messages.
 
-Text is a secret if its name can mean nothing else, if it has a known form, or if it is long and random under a name
-such as `key`. That last one is a guess, so a run keeps a digest of it, and asks when it changes.
+Text is a secret if a word of its name can mean nothing else, or if it has a known form. So is text under a name such as
+`secret_x`, and long, random text under one such as `key`. Those are guesses, so a run keeps a short digest of the text,
+and asks when it changes.
 """
 
 import argparse
@@ -17,16 +18,21 @@ from typing import Any, NamedTuple
 from .errors import warn_once
 
 HIDDEN = "<secret>"
-# A name is a path such as `hub.api_key`, in lower case.
+# A name is a path such as `hub.api_key`, in lower case and without its digits.
 SURE_NAME = re.compile(
     r"""(^|[._]) (
-        [a-z]*pass(word|wd|phrase) | (db|database|smtp|mail|ftp|ssh|proxy|admin)[._](pass|pwd?)
-        | secret | credential | authorization | webhook(_url)?
+        [a-z]*pass(word|wd|phrase) | [a-z]+[._]pwd
+        | (db|database|[a-z]*sql|postgres|pg|redis|mongo|smtp|mail|ftp|ssh|proxy|admin)[._](pass|pw)
+        | (secret|credential|authorization) (?=s?($|\.)) | webhook(_url)?
         | (api|access|secret|private|auth|license|wandb|openai|comet)[._]?key
         | (api|access|secret|auth|bearer|refresh|hf|hub|huggingface|github|gitlab|slack|wandb)[._]?token
-    ) s? ($|\.)""",
+    ) s? ($|[._])""",
     re.VERBOSE,
 )
+LIKELY_NAME = re.compile(r"(^|[._])(secret|credential|authorization)s?_")
+# Such a last word makes the text a fact about a secret, as where it is kept.
+ABOUT_A_SECRET = re.compile(r"_(file|path|dir|env|var|name|type|mode|col|column|field|len|length|size|count)s?$")
+NUMBER = re.compile(r"[-+]?\d{1,4}(\.\d*)?")
 SUSPECT_NAME = re.compile(r"(^|[._])(key|token|secret|pass|pwd?|auth|creds|cookie|sig|signature)s?($|[._])")
 KNOWN_FORM = re.compile(
     r"""<secret>
@@ -53,6 +59,7 @@ NAMED_VALUE = re.compile(
     (?=(?P<value>'[^'\n]*' | "[^"\n]*" | \[[^\]]*\] | (Bearer\ |Basic\ |Token\ )?[^\s&,;)}'"]+))""",
     re.VERBOSE,
 )
+COMMAND_WORD = re.compile(r"(?P<dashes>--|-|\+*)(?P<name>[\w.][\w.-]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 class Secret(NamedTuple):
@@ -119,12 +126,24 @@ def with_wildcards(text: str, wildcard: str = ".*?") -> str:
     return wildcard.join(map(re.escape, text.split(HIDDEN)))
 
 
+def words_of(name: str) -> str:
+    return re.sub(r"_?\d+", "", re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name)).lower()
+
+
+def digest_length(texts: set[str]) -> int:
+    """A password could be guessed from a long digest. One that notices most changes tells next to nothing."""
+    return 8 if all(map(is_long_and_random, texts)) else 2
+
+
 def secret_by_name(name: str, text: str) -> Secret | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    words = words_of(name)
     if text.lower() in ("", "none", "null", "true", "false"):
         return None
-    if SURE_NAME.search(words) or KNOWN_FORM.fullmatch(text):
+    if KNOWN_FORM.fullmatch(text) or (words.rpartition(".")[2] == "auth" and ":" in text):
         return Secret(name, text, is_sure=True)
+    is_small_number = NUMBER.fullmatch(text) and not re.search(r"pass(word|wd)$|pwd$", words)
+    if (SURE_NAME.search(words) or LIKELY_NAME.search(words)) and not (ABOUT_A_SECRET.search(words) or is_small_number):
+        return Secret(name, text, is_sure=bool(SURE_NAME.search(words)))
     if SUSPECT_NAME.search(words) and is_long_and_random(text):
         return Secret(name, text, is_sure=words == "token")
     return None
@@ -143,12 +162,17 @@ def replaced(value: Any, name: str, replace: Replace) -> Any:
         entries = {key: replaced(each, f"{name}.{key}".lstrip("."), replace) for key, each in value.items()}
         return with_entries(value, entries)
     if isinstance(value, list | tuple):
-        items = replaced_in_words(value, name, replace)
+        is_login = words_of(name).rpartition(".")[2] == "auth" and len(value) == 2  # a user, and a password
+        items = (
+            [value[0], replaced(value[1], f"{name}.password", replace)]
+            if is_login
+            else replaced_in_words(value, name, replace)
+        )
         if len(items) == len(value) and all(map(operator.is_, items, value)):
             return value
         return tuple(items) if isinstance(value, tuple) else items
     is_record = isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)
-    is_pin = type(value) is int and value > 999 and name.lower().endswith("password")
+    is_pin = type(value) is int and value > 999 and words_of(name).endswith("password")
     if isinstance(value, str | bytes | os.PathLike) or is_record or is_pin:
         text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
         secret = secret_by_name(name, text)
@@ -163,22 +187,30 @@ def with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
 
 
 def replaced_in_words(words: Any, name: str, replace: Replace) -> list[Any]:
-    """A list may be a command, where a flag names the word that follows it."""
+    """A list may be a command, where a flag, or a key such as DB.PASSWORD, names the word that follows it."""
     kept: list[Any] = []
     flag = ""
     for word in words:
-        if isinstance(word, str) and (match := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
-            flag = match[1] if match[2] is None else ""
-            shown = replaced(match[2], match[1], replace)
-            kept.append(word if shown == match[2] else f"--{match[1]}={shown}")
+        match = COMMAND_WORD.fullmatch(word) if isinstance(word, str) else None
+        awaits_secret = bool(flag and SURE_NAME.search(words_of(flag))) and not str(word).startswith("--")
+        if match and not awaits_secret and (match["dashes"] == "--" or is_key_of_secret(match)):
+            flag = match["name"] if match["value"] is None else ""
+            shown = replaced(match["value"], match["name"], replace)
+            kept.append(word if shown == match["value"] else f"{match['dashes']}{match['name']}={shown}")
             continue
         shown = replaced(word, flag or name, replace)
         if not (flag and shown is None):
             kept.append(shown)
-        elif kept[-1:] == [f"--{flag}"]:
+        elif kept and str(kept[-1]).lstrip("-+") == flag:
             kept.pop()  # a blank takes its flag along
         flag = flag if flag.endswith("s") else ""  # --api-keys takes several
     return kept
+
+
+def is_key_of_secret(match: re.Match[str]) -> bool:
+    """A plain word, such as `password`, may as well be a class or a token."""
+    is_key = match["dashes"] or match["value"] is not None or re.search(r"[._]|^[A-Z]+$", match["name"])
+    return bool(is_key and SURE_NAME.search(words_of(match["name"])))
 
 
 def replaced_in_text(text: str, name: str, replace: Replace) -> str:

@@ -154,12 +154,6 @@ class Settings(Arguments):
             faults.append(f"best: expected min:NAME or max:NAME, not {self.best}")
         return faults
 
-    def guessed_secrets(self) -> dict[str, str]:
-        """Digests by name. Such a value may be a setting after all, and is too long and random to be found again."""
-        guessed = [each for each in self.hidden if not each.is_sure]
-        texts = {each.name: {other.text for other in guessed if other.name == each.name} for each in guessed}
-        return {name: code.digest(sorted(texts[name]))[:8] for name in texts}
-
     def hidden_names(self) -> list[str]:
         return list(dict.fromkeys(each.name for each in self.hidden or secrets.found_in({"arguments": self.argv})))
 
@@ -184,6 +178,15 @@ class Settings(Arguments):
 
     def is_run_dir(self, value: Any) -> bool:
         return isinstance(value, str | Path) and Path(value) == self.run_dir and str(value) != ""
+
+
+def guessed_secrets(hidden: Iterable[secrets.Secret]) -> dict[str, str]:
+    """Digests by name. Such a value may be a setting after all."""
+    texts: dict[str, set[str]] = {}
+    for each in hidden:
+        if not each.is_sure:
+            texts.setdefault(each.name, set()).add(each.text)
+    return {name: code.digest(sorted(some))[: secrets.digest_length(some)] for name, some in texts.items()}
 
 
 def as_text(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from common.accelerator import HIDDEN
 from common.data import folders, parallel
 from common.data.images import pictures
 from common.data.read_options import ReadOptions
@@ -68,6 +69,9 @@ def read_rows(
     options = ReadOptions.of(Namespace(**card["options"] | {"data": str(path)}))
     options = replace(options, encoding=encoding or options.encoding)
     options = replace(options, accept=[*accept, *(name for name in options.accept if name != "drift")])
+    for hidden in (each for each in options.missing or () if HIDDEN in each):
+        if not any(each.startswith(hidden.partition(HIDDEN)[0]) for each in missing):
+            raise UserError(f"the run has stored its --missing as {hidden}. Pass that flag again, as in training.")
     drift = doubts.Drift(card["spec"])
     numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
     for table in cells.read_chunks(path, list(numeric), options.encoding):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from habits import mlp, table
-from helpers import logged, refusal
+from helpers import logged, predict, refusal, train
 from torch.utils.data import DataLoader
 
 from common import Accelerator
@@ -22,6 +22,9 @@ KEY = "Zx81kQ0pLm27"
     "value",
     [
         *({name: KEY} for name in "db_pass pwd comet_key hf_token_write clientSecret key token".split()),
+        *({name: f"a#{KEY}"} for name in "password_prod db_password_2 api_key2 mysql_pwd secret_prod".split()),
+        {"auth": ("me", KEY)},
+        [f"db.password=x&{KEY}", "--opts", "DB.PASSWORD", KEY, "-password", KEY, "--api-key", f"-{KEY}"],
         {"api_keys": [KEY, KEY]},
         {"credentials": {"of_the_store": KEY}},
         ["--api-keys", KEY, KEY, "--lr", "1"],
@@ -52,7 +55,7 @@ token_type=bpe sort_key=len key=layer4.2.conv3.weight first_pass=greedy pass=for
 key_file=keys/2024.pem dataset_key=CIFAR100 obs_key=X_pca50 task_key=HalfCheetah-v4 batch_key=donor_id2 sig=gauss2d
 secret_size=100 password_file=~/.pgpass tokenizer=bert-base-uncased revision=9f86d081884c7d659a2feaa0c55ad015
 url=hf://datasets/me/set@v2 url=http://host:80/a@b url=abfss://images@account.host/x url=https://host/?key=resnet18
-name=sk-learn-baseline-with-scaling name=hf_resnet50 cache_key=2024-01-01-000001
+api_key_env=MY_KEY prior_authorization=-1 password_length=twelve name=sk-learn-baseline-with-scaling name=hf_resnet50 cache_key=2024-01-01-000001
 """
 
 
@@ -66,6 +69,18 @@ def test_a_setting_is_no_secret(setting):
 def test_scores_and_sentences_are_no_secrets():
     row = {"recall": {"reset_password": 0.9, "secret": 3}, "max_api_tokens": 5000, "text": "the flag bearer arrived"}
     assert secrets.hidden(row) is row
+    assert secrets.hidden(tokens := ["the", "password", "is"]) is tokens
+
+
+@pytest.mark.parametrize("gap", ["-1", "pending"])
+def test_prediction_reads_a_gap_as_training_did_whatever_its_column_is_called(gap):
+    rows = (f"{gap if n % 5 == 0 else n * 7 % 13},{n * 37 % 101},{n}\n" for n in range(50))
+    Path("t.csv").write_text("prior_authorization,x,y\n" + "".join(rows))
+    missing = f"--missing prior_authorization={gap}"
+    train("regression", Path("run"), "--data t.csv --target y --epochs 1 --group-by none", missing)
+    predict("run", "t.csv", "stored.csv")
+    predict("run", "t.csv", "given.csv", missing)
+    assert Path("stored.csv").read_text() == Path("given.csv").read_text()
 
 
 def test_an_abbreviated_flags_secret_is_hidden_by_its_value():

@@ -187,7 +187,9 @@ class RunFolder:
         for name, content in files.items():
             if content:
                 self.own.write(self.path / name, as_json(content))
-        self.own.write(self.card, as_json({name: record[name] for name in CARD if name in record} | card))
+        described = {name: record[name] for name in CARD if name in record} | card
+        described["options"] = record["options"] | card.get("options", {})
+        self.own.write(self.card, as_json(described))
 
     def write_weights(self, models: list[nn.Module], results: Row, card: Row, files: Row) -> None:
         """It notes their checksums in `results`, and takes back a results.json that reports on others."""

@@ -12,7 +12,7 @@ import torch
 
 from .. import code, formats, secrets
 from ..batches import data_sketch
-from ..settings import Settings, are_equal
+from ..settings import Settings, are_equal, guessed_secrets
 from .metrics_log import Row
 from .provenance import Layers
 
@@ -78,7 +78,7 @@ def differences(settings: Settings, stored: Row, now: Row | None = None) -> list
     gained = flags - settings.given_flags - stored["options"].keys()  # such a flag contradicts no run
     command = {
         "options": {name: value for name, value in settings.config.items() if name not in gained},
-        "guessed_secrets": None if stored["guessed_secrets"] is None else settings.guessed_secrets(),
+        "guessed_secrets": None if stored["guessed_secrets"] is None else guessed_secrets(settings.hidden),
         "code": code.as_now(stored["code"], settings.script),
         "settings_files": settings.file_digests,
         "opening_cell": settings.cell,

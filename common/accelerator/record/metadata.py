@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..processes.exchange import exchange
 from ..processes.group import from_main, on_main
 from ..saving.state import TrainingState
-from ..settings import Settings
+from ..settings import Settings, guessed_secrets
 from ..steps.position import Length
 from ..steps.prepared import Prepared
 from . import lookup
@@ -59,7 +59,7 @@ def describe(
         "rates": [some_rates(each, length) for each in state.schedulers() if isinstance(each, LambdaLR)],
         # The config as the command had it, where `describe` has changed it.
         "asked": {name: value for name, value in settings.first_config.items() if value != settings.config[name]},
-        "guessed_secrets": settings.guessed_secrets(),
+        "guessed_secrets": guessed_secrets(settings.hidden),
         "code": on_main(lambda: code.describe(settings.script)),
         "settings_files": from_main(settings.settings_files(cell)),
         "opening_cell": settings.cell,

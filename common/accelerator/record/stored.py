@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .. import code, formats
+from .. import code, formats, secrets
 from ..errors import UserError, a_few, warn
 from ..files import read_json
 from ..saving import checkpoint
@@ -79,7 +79,8 @@ def check_model(card: Row, model: nn.Module, script: Path, run: Path, insist: bo
     card = read_card(run, script)
     problems = identity.texts(identity.layer_differences([provenance.describe_layers(model)], card["layers"]))
     edited = code.edited(card["code"], script)
-    if card["output"] and (edited or card["versions"] != provenance.versions()) and not (problems or insist):
+    may_differ = edited or card.get("versions") != provenance.versions() or secrets.HIDDEN in repr(card["options"])
+    if card["output"] and may_differ and not (problems or insist):
         model.load_state_dict(read_weights(run, best=False)[0])
         output = provenance.example_output(model.eval(), card["input_shape"], next(model.parameters()).device)
         stored = torch.tensor(card["output"])
