@@ -52,6 +52,7 @@ def test_ddps_reducer_can_be_armed_and_regrouped_and_the_group_counts_its_collec
 def use_the_reducer(root):
     accelerate.PartialState(cpu=True)
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    assert isinstance(dist.distributed_c10d._get_default_store(), dist.Store)
     count = dist.group.WORLD._get_sequence_number_for_group
     before = count()
     model.reducer.prepare_for_backward([])
@@ -103,7 +104,9 @@ def test_the_scaler_knows_which_optimizers_are_unscaled():
 def test_a_seed_leaves_a_note_for_cuda():
     torch.manual_seed(2**62)
     assert any(torch.cuda._lazy_seed_tracker.get_calls())
+    before = list(torch.xpu._lazy_seed_tracker.get_calls())
     torch.manual_seed(0)
+    assert torch.xpu._lazy_seed_tracker.get_calls() != before
 
 
 def test_a_scheduler_counts_its_steps_and_keeps_its_last_learning_rates():

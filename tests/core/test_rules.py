@@ -5,14 +5,14 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as npfrom pathlib import Path
-
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from habits import fit, mlp, fit, mlp, table
+from habits import fit, mlp, table
 from helpers import checkpoint_steps, logged, refusal, results
 from safetensors import safe_open
 from torch.optim import SGD, lr_scheduler

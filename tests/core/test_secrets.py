@@ -55,7 +55,8 @@ token_type=bpe sort_key=len key=layer4.2.conv3.weight first_pass=greedy pass=for
 key_file=keys/2024.pem dataset_key=CIFAR100 obs_key=X_pca50 task_key=HalfCheetah-v4 batch_key=donor_id2 sig=gauss2d
 secret_size=100 password_file=~/.pgpass tokenizer=bert-base-uncased revision=9f86d081884c7d659a2feaa0c55ad015
 url=hf://datasets/me/set@v2 url=http://host:80/a@b url=abfss://images@account.host/x url=https://host/?key=resnet18
-api_key_env=MY_KEY prior_authorization=-1 password_length=twelve name=sk-learn-baseline-with-scaling name=hf_resnet50 cache_key=2024-01-01-000001
+api_key_env=MY_KEY prior_authorization=-1 password_length=twelve
+name=sk-learn-baseline-with-scaling name=hf_resnet50 cache_key=2024-01-01-000001
 """
 
 

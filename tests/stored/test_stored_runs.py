@@ -144,3 +144,13 @@ def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
     assert results(folder)["resumed_from_step"] == step and list(Path("runs").iterdir()) == [folder]
     for file in "model.safetensors", "metrics.jsonl":
         assert contents(folder / file) == contents(finished / file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMAT_5_RUNS)
+def test_a_copy_of_a_released_script_trains_as_it_did_and_as_todays(name, tmp_path, monkeypatch):
+    _, finished = stored_run(RELEASES[-1], name, tmp_path, monkeypatch)
+    file, flags, _ = RUNS[name]
+    for number, scripts in enumerate([tmp_path / "code/common/scripts", ROOT / "scripts"]):
+        run([sys.executable, *words(scripts / f"{file}.py", flags, "--output-dir", number)], tmp_path / "log")
+        assert contents(Path(f"{number}/model.safetensors")) == contents(finished / "model.safetensors")

@@ -81,9 +81,12 @@ class Saver:
         """What the script held at its end, where no checkpoint has that. Only a finished run is restored from it."""
         return formats.final_state_folders(self.root, step)[0]
 
-    def final_state(self, step: int, is_apart: bool) -> Path | None:
+    def final_state(self, step: int, is_apart: bool | None) -> Path | None:
         """The checkpoint that has what the finished run's script held. If that was saved apart, no other has it."""
-        for folder in formats.final_state_folders(self.root, step) if is_apart else [self.root / f"step-{step:08d}"]:
+        folders = formats.final_state_folders(self.root, step)
+        if not is_apart:
+            folders.append(self.root / f"step-{step:08d}")
+        for folder in folders:
             with contextlib.suppress(*checkpoint.DAMAGE):
                 if checkpoint.verified_progress(folder)["steps"] == step:
                     return folder

@@ -109,7 +109,7 @@ def restore_finished(state: TrainingState, variables: Variables, record: Recorde
         noted.append(results[f"weights_{len(noted)}"])
     has_weights = on_main(lambda: all(folder.has_weights(each.get("crc32"), n) for n, each in enumerate(noted)))
     whole = has_weights and on_main(lambda: "format_version" in read_json(folder.card))
-    if found := on_main(lambda: record.saver.final_state(results["steps"], bool(results["has_final_state"]))):
+    if found := on_main(lambda: record.saver.final_state(results["steps"], results["has_final_state"])):
         variables.adopt(state.restore(found, results, with_moments=False))
     elif not whole:
         raise UserError(f"{folder.weights} is missing or has changed, and no whole checkpoint holds its step.")
