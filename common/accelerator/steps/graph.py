@@ -39,9 +39,12 @@ class Value(NamedTuple):
 
 
 class Term(NamedTuple):
+    """The factors and the divisors are the script's own."""
+
     value: Value
     factors: tuple[Number, ...] = ()
     divisors: tuple[Number, ...] = ()
+    is_torchs_mean: bool = False  # one of torch's losses has divided it, as that for soft labels does by the rows
 
 
 def terms(loss: Tensor) -> Iterator[Term]:
@@ -58,7 +61,7 @@ def terms(loss: Tensor) -> Iterator[Term]:
 
 def one_step_in(term: Term) -> list[Term] | None:
     """The terms that it is linear in, or None."""
-    value, factors, divisors = term
+    value, factors, divisors, is_torchs_mean = term
     operation = value.operation
     if operation not in ARITHMETIC + RESHAPING + REDUCING:
         return None
@@ -71,18 +74,18 @@ def one_step_in(term: Term) -> list[Term] | None:
         if len(inputs) == 2:  # a learnt weight
             return [term._replace(value=varying[0])]
         other = value.node._saved_other if edges[0] else value.node._saved_self
-        if operation == "Div":
+        if not isinstance(other, Tensor):  # only torch's own C++ passes a bare number, as for label smoothing
+            is_torchs_mean |= operation == "Div" and not value.shape
+        elif operation == "Div":
             divisors += single_number(other)
-        elif isinstance(other, Tensor):  # else torch has multiplied within a loss of its own, as for label smoothing
+        else:
             factors += single_number(other)
     elif operation == "Mean" and not value.shape and inputs[0].shape:
-        factors += (1 / math.prod(inputs[0].shape),)
-    return [Term(each, factors, divisors) for each in inputs]
+        divisors += (math.prod(inputs[0].shape),)
+    return [Term(each, factors, divisors, is_torchs_mean) for each in inputs]
 
 
-def single_number(value: Any) -> tuple[Number, ...]:
-    if not isinstance(value, Tensor):
-        return (value,)
+def single_number(value: Tensor) -> tuple[Number, ...]:
     if value.dim():
         return ()
     # torch wraps a Python number in a tensor, which then yields to any other's type.
@@ -96,11 +99,30 @@ def is_zero(number: Number) -> bool:
 
 def is_made_of_numbers(value: Value) -> bool:
     """A single number, or some that are stacked and perhaps weighted."""
-    if not value.shape:
-        return True
-    if value.operation in ARITHMETIC:
-        return all(each.shape and is_made_of_numbers(each) for each in value.inputs)
-    return value.operation in RESHAPING and all(map(is_made_of_numbers, value.inputs))
+    waiting = [value]
+    seen = {value}
+    while waiting:
+        each = waiting.pop()
+        if not each.shape:
+            continue
+        is_weighting = each.operation in ARITHMETIC and all(inner.shape for inner in each.inputs)
+        if not (is_weighting or each.operation in RESHAPING):
+            return False
+        waiting += set(each.inputs) - seen
+        seen.update(each.inputs)
+    return True
+
+
+def has_rows(value: Value, rows: int) -> bool:
+    """Whether it has that many, or had them before it was flattened, transposed or joined to others."""
+    while value.shape[:1] != (rows,):
+        if value.operation in ("Cat", "Stack"):
+            return all(has_rows(each, rows) for each in value.inputs)
+        as_large = [each for each in value.inputs if math.prod(each.shape) == math.prod(value.shape)]
+        if not as_large:
+            return False
+        value = as_large[0]
+    return True
 
 
 def is_of_weights(value: Value) -> bool:

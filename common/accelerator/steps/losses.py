@@ -11,10 +11,10 @@ from . import graph
 from .graph import Term
 
 TORCHS_REDUCTIONS = {1: "Mean", 2: "Sum"}
-SAY_WHAT_IT_IS = (
-    "so the micro-batches of a split batch cannot be weighed. Tell accelerator.backward what the loss is: count=n for "
-    'a mean over n tokens or pixels, reduction="mean" for a mean over the samples, or reduction="sum".'
-)
+SAY_WHAT_IT_IS = """so the micro-batches of a split batch cannot be weighed. Write one of these:
+  accelerator.backward(loss, reduction="mean")    # a mean over the samples, or a sum that is divided by len(batch)
+  accelerator.backward(loss, reduction="sum")     # a sum over the samples, times any constant
+  accelerator.backward(loss, count=n)             # a mean over n tokens or pixels"""
 TERMS_DISAGREE = (
     "the loss's terms are means or sums over different things, as a masked or class-weighted term beside another is, "
     "so no one weight suits them in a split batch. A call of accelerator.backward for each term is exact: give all "
@@ -29,7 +29,9 @@ class Kind(enum.Enum):
     EMPTY = enum.auto()  # the zero that stands in where a micro-batch has no target
     # Each of the others says why the script must be asked.
     DIVIDED = "is divided by a number of the script's"
-    SELECTED = "is a mean over a selection, and not over the samples"
+    SCALED_SUM = "is a sum with a factor, which may be a constant or follow the batch's size"
+    TIMES_SIZE = "is a mean times a number that is the micro-batch's size, which may be a constant or follow that size"
+    SELECTED = "is a mean whose rows are not the samples"
     MIXED = "has a sum and a mean in a row, of which either may be over the samples"
     OPAQUE = "ends in a root, a ratio, or a compiled or custom function"
 
@@ -42,12 +44,12 @@ class Reduction(NamedTuple):
     disagrees: Any = False  # a tensor, so that the host need not wait for it
 
 
-def read(loss: Tensor, samples: int, earlier: Kind | None) -> Reduction:
-    """`earlier` is what this call of `backward` has been given before."""
+def read(loss: Tensor, samples: int, is_first: bool) -> Reduction:
+    """Only at first is a coincidence a reason to ask: a constant may well equal a later, shorter batch's size."""
     terms = list(graph.terms(loss))
     if not terms:
         return Reduction(Kind.EMPTY)
-    found = [(term, kind_of(term, samples, earlier)) for term in terms]
+    found = [(term, kind_of(term, samples, is_first)) for term in terms]
     has_penalty = False
     if {kind for _, kind in found} not in ({Kind.MEAN}, {Kind.TARGETS}):
         found = [(term, kind) for term, kind in found if not graph.is_of_weights(term.value)]
@@ -76,7 +78,9 @@ def read_targets(found: list[tuple[Term, Kind]]) -> Reduction:
     strays: Any = 0  # label smoothing adds a sum that is divided by the same total
     for term in (term for term, kind in found if kind is Kind.DIVIDED):
         counts = [each for each in term.divisors if isinstance(each, Tensor)]
-        if len(counts) != 1:
+        if not counts:
+            return Reduction(Kind.MEAN, question=f"the loss {Kind.DIVIDED.value}, {SAY_WHAT_IT_IS}")
+        if len(counts) > 1:
             return Reduction(Kind.MEAN, question=TERMS_DISAGREE)
         strays = strays + math.prod(differs(total, counts[0]) for total in totals)
     is_masked: Any = sum(differs(total, node._saved_target.numel()) for node, total in zip(nodes, totals))
@@ -114,45 +118,30 @@ def counts_targets(value: graph.Value) -> bool:
     return value.operation.startswith("NllLoss") and reduction_of(value) == "Mean"
 
 
-def kind_of(term: Term, samples: int, earlier: Kind | None) -> Kind:
+def kind_of(term: Term, samples: int, is_first: bool) -> Kind:
+    """No meaning is taken from a constant's value: one micro-batch cannot tell `sum / 2` from `sum / len(batch)`."""
     reduction = reduction_of(term.value)
     if not reduction:
         return Kind.OPAQUE
-    shape = term.value.inputs[0].shape
-    divisors = list(term.divisors)
-    for inner in linear_steps_before(term.value):
-        divisors += inner.divisors
-        if not earlier and is_other_reduction_of_rows(inner.value, reduction, samples):
-            return Kind.MIXED
+    reduced = term.value.inputs[0]
+    inner_steps = linear_steps_before(term.value)
+    if is_first and any(is_other_reduction_of_rows(each.value, reduction, samples) for each in inner_steps):
+        return Kind.MIXED
+    factors = [factor for each in (term, *inner_steps) for factor in each.factors]
+    divisors = [divisor for each in (term, *inner_steps) for divisor in each.divisors]
     if any(isinstance(each, Tensor) for each in divisors):
         return Kind.OPAQUE if counts_targets(term.value) else Kind.DIVIDED
+    if reduction == "Sum" and not term.is_torchs_mean:
+        if divisors:
+            return Kind.DIVIDED
+        return Kind.SCALED_SUM if factors else Kind.SUM
+
+    sizes = {samples, math.prod(reduced.shape)} if samples > 1 and not counts_targets(term.value) else {samples}
+    if is_first and any(abs(float(each)) in sizes for each in factors):
+        return Kind.TIMES_SIZE
     if counts_targets(term.value):
         return Kind.TARGETS
-    if reduction == "Mean":
-        is_of_one_sample = samples in divisors or 1 / samples in (x for x in term.factors if isinstance(x, float))
-        return Kind.MEAN if math.prod(shape) % samples == 0 or is_of_one_sample else Kind.SELECTED
-
-    sizes = samples, *shape[:1], math.prod(shape), math.prod(shape[:1] + shape[2:])
-    counts = [size for size in sizes if size % samples == 0]
-    if samples > 1 or earlier is Kind.SUM:  # else 1 may be the number of samples
-        divisors = [each for each in divisors if each != 1]
-    if divisors:
-        return Kind.MEAN if any(each in counts for each in divisors) else Kind.DIVIDED
-    return kind_of_scaled_sum(term.factors, counts, earlier)
-
-
-def kind_of_scaled_sum(factors: tuple[graph.Number, ...], counts: list[int], earlier: Kind | None) -> Kind:
-    """A factor may be a constant, as 0.5 or 3 is, or stand for 1 / count."""
-    for factor in factors:
-        if isinstance(factor, Tensor):
-            return Kind.DIVIDED
-        count = 1 / abs(factor)
-        has_one_digit = float(f"{factor:.1g}") == factor
-        if round(count) in counts and math.isclose(count, round(count)):
-            return (earlier or Kind.DIVIDED) if has_one_digit else Kind.MEAN
-        if math.isclose(count, round(count)) and not has_one_digit:
-            return Kind.DIVIDED
-    return Kind.SUM
+    return Kind.MEAN if graph.has_rows(reduced, samples) else Kind.SELECTED
 
 
 def linear_steps_before(reduction: graph.Value) -> list[Term]:

@@ -92,7 +92,8 @@ class Steps:
         micro_batch = micro_step.micro_batch
         samples = len(micro_batch.slice.offsets)
         earlier = self.kinds.get(micro_step.backwards)
-        found = losses.read(loss, samples, earlier)
+        is_usual = len(micro_batch.batch) == self.usual_batch or not self.position.updates
+        found = losses.read(loss, samples, is_first=not earlier and is_usual)
         if micro_batch.real > 1 and micro_batch.slice.weight:
             if found.question:
                 raise UserError(found.question)
@@ -103,7 +104,7 @@ class Steps:
             return losses.Reduction(earlier or Kind.TARGETS, targets=0)
         if found.kind is Kind.MEAN and earlier is Kind.TARGETS:
             return losses.Reduction(Kind.TARGETS, targets=samples)
-        if not found.question:
+        if not found.question and (is_usual or not self.usual_batch):
             self.kinds[micro_step.backwards] = found.kind
         return found
 
