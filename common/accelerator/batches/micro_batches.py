@@ -23,22 +23,30 @@ PADDING = BatchSlice([0], 0, 0)
 class Splitter:
     processes: int
     limit: int | None  # on the samples in a micro-batch
-    usual_size: int = 0  # a shorter batch still has as many micro-batches as one of this size
+    usual_size: int = (
+        0  # a shorter batch is split into as many micro-batches as one of this size, if it has the samples
+    )
     bitwise: bool = False  # the micro-batches are then the same on any number of processes
     batchnorm: bool = False
     synced_batchnorm: bool = False
 
-    def per_process(self, size: int) -> int:
-        """How many micro-batches each process takes."""
+    def wanted(self, size: int) -> int:
+        """How many micro-batches a batch is split into, if it has that many samples."""
         if not self.limit:
-            return 1
-        return math.ceil(max(size, self.usual_size) / (self.processes * self.limit))
+            return self.processes
+        if self.bitwise:
+            return math.ceil(size / self.limit)
+        return self.processes * math.ceil(max(size, self.usual_size) / (self.processes * self.limit))
+
+    def per_process(self, size: int) -> int:
+        """How many micro-batches each process takes. In each round, some process has a sample."""
+        return math.ceil(min(self.wanted(size), size) / self.processes)
 
     @functools.lru_cache(64)  # noqa: B019
     def split(self, size: int) -> tuple[list[BatchSlice], int]:
         """All micro-batches, and how many of them are real. The padding comes last."""
         slots = self.processes * self.per_process(size)
-        wanted = math.ceil(size / (self.limit or 1)) if self.bitwise else slots
+        wanted = self.wanted(size)
         pieces = np.array_split(np.arange(size), min(wanted, size))
         parts = [BatchSlice(piece.tolist(), 1, len(piece)) for piece in pieces]
         if self.synced_batchnorm and (extra := len(parts) % self.processes):

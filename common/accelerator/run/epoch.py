@@ -70,7 +70,7 @@ class Epoch:
         if not self.resume:
             return self.whole_loop()
         splitter = self.run.splitter()
-        return counting.Resumed(self.whole_loop(), self.first_batch * splitter.per_process(splitter.usual_size))
+        return counting.Resumed(self.whole_loop(), self.first_batch * max(1, splitter.per_process(splitter.usual_size)))
 
     def whole_loop(self) -> Iterator[Any]:
         loop = self.train()

@@ -16,10 +16,13 @@ class Optimizer(AcceleratedOptimizer):
     tenth of its step. Under fp16 the scale changes only after the loop's body, so that it holds for each optimizer."""
 
     stepped_early = False  # in a micro-batch that is not its update's last
+    before_step: Callable[[], None] | None = None  # in any micro-batch
     awaits_new_scale = False
     overflowed = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.before_step:
+            self.before_step()
         if not self.gradient_state.sync_gradients:
             self.stepped_early = True
         elif self.scaler is None:

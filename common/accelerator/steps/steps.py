@@ -17,6 +17,7 @@ from .gradients import Amount, Gradients, MicroStep, Weighting
 from .losses import Kind
 from .pending import Loss
 from .prepared import Prepared
+from .rates import RateCheck
 
 
 class Steps:
@@ -32,7 +33,9 @@ class Steps:
         self.splits_batches = gradients.processes > 1 or accumulation > 1 or bool(prepared.settings.micro_batch)
         self.kinds: dict[int, Kind] = {}  # of the losses so far, by call of `backward` in the loop's body
         self.first_steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()  # of unprepared optimizers
-        self.scheduled: list[int] = []  # how often each unprepared scheduler had stepped as the body began
+        self.rate_check = RateCheck(gradients.state)
+        for optimizer in self.optimizers:
+            optimizer.before_step = self.rate_check.compare if prepared.settings.micro_batch else None
         self.number = self.position.updates
         self.micro_step: MicroStep | None = None
         self.backwards_in_batch = 0  # by the body of the batch's first micro-batch
@@ -46,7 +49,7 @@ class Steps:
     def begin_micro_batch(self, micro_batch: MicroBatch, closes_step: bool) -> None:
         if micro_batch.first:
             self.number = self.position.updates + 1
-        self.scheduled = [each.last_epoch for each in self.gradients.state.unprepared]
+        self.rate_check.begin(micro_batch)
         self.micro_step = self.gradients.begin_micro_batch(micro_batch, closes_step)
 
     def backward(self, loss: Tensor, count: Any, reduction: str | None, options: dict[str, Any]) -> None:
@@ -174,9 +177,7 @@ class Steps:
         micro_step = self.micro_step
         assert micro_step
         overflowed = self.update_loss_scale()
-        unprepared = self.gradients.state.unprepared
-        if not micro_step.micro_batch.last and self.scheduled != [each.last_epoch for each in unprepared]:
-            raise UserError("a scheduler steps in every micro-batch. Pass it to accelerator.prepare.")
+        self.rate_check.compare()
         if micro_step.stepped and not micro_step.backwards:
             raise UserError("an optimizer stepped without accelerator.backward(loss), which weighs the micro-batches.")
         if micro_step.micro_batch.first:
