@@ -25,13 +25,12 @@ from .errors import TWO_STAGES, UserError, banner, refuse_if_any, warn_once
 from .files import as_json, read_json, write_whole
 from .observer import notify
 from .processes import launch
-from .processes.exchange import collectives
 from .processes.group import from_main, on_main
 from .record import lookup
 from .record.metrics_log import Row, plain, with_split
 from .record.run_dir import RunDir
 from .run.counting import Resumed
-from .run.evaluation import Evaluations
+from .run.evaluation import UNSHARED, Evaluations
 from .run.run import Phase, Run
 from .saving import frames
 from .saving.plain_data import PlainData, is_plain_data
@@ -62,6 +61,8 @@ class Accelerator(accelerate.Accelerator):
         within_run = bool(Run.open_run and Run.open_run.phase is Phase.LOOPING)
         is_for_a_run = (settings.run_dir or ours.get("config") is not None) and not within_run
         is_on_every_process = is_for_a_run or not launch.has_accelerator
+        if is_for_a_run and Evaluations.newest:
+            Evaluations.newest.require_shared()
         cpu = arguments.join(given)
         super().__init__(**arguments.completed(given, cpu))
         self._accumulation = self.gradient_state.num_steps
@@ -155,6 +156,7 @@ class Accelerator(accelerate.Accelerator):
         The loops end after `max_updates`, with the code after that epoch's batches. `weights`, an EMA say, is saved
         in place of the model.
         """
+        self._evaluations.require_shared()
         numbers = EpochNumbers(epochs)
         if not (isinstance(loader, Loader) and self._models):
             raise UserError(
@@ -215,6 +217,10 @@ class Accelerator(accelerate.Accelerator):
         if run and run.phase is Phase.LOOPING and run.epoch.would_train(loader):
             return run.epoch.start_training_loop()
         return self._evaluations.iterate(loader)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluations.sharing_nothing():
+            return super().prepare(*args, **kwargs)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         model = super().prepare_model(model, *args, **kwargs)
@@ -322,6 +328,7 @@ class Accelerator(accelerate.Accelerator):
             )
         notify("backward", loss=loss)
         run.epoch.note_backward()
+        self._evaluations.require_shared()
         run.steps.backward(loss, count, reduction, kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -388,10 +395,8 @@ class Accelerator(accelerate.Accelerator):
             )
 
     def wait_for_everyone(self) -> None:
-        before = collectives()
-        super().wait_for_everyone()
-        if latest := self._evaluations.latest:  # a barrier shares no score
-            latest.collectives_before += collectives() - before
+        with self._evaluations.sharing_nothing():
+            super().wait_for_everyone()
 
     def init_trackers(self, project_name: str, config: Row | None = None, init_kwargs: Row | None = None) -> None:
         super().init_trackers(project_name, secrets.hidden(config), init_kwargs or {})
@@ -418,18 +423,21 @@ class Accelerator(accelerate.Accelerator):
         row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
         step = None if not run or self._evaluations.latest else run.steps.micro_step
         own_samples = step.micro_batch.slice.unique if step else None
-        logged = Logged(row, self._prepared.pending.latest_loss, own_samples, self._evaluations.is_unshared)
+        logged = Logged(row, self._prepared.pending.latest_loss, own_samples)
         if not (self._prepared.pending.add_row(logged) and self.is_main_process):
             return
         if not self._in_step:
             say(summary.row_line(row))
         if run and not run.is_open:
-            run.record.add_late(logged)
+            self._evaluations.require_shared()
+            run.record.add_late(logged.row)
         elif run and not run.record.is_finished:
             run.record.best.consider(row)
 
     def end_training(self) -> None:
         """Writes the weights, results.json and the report. The process group stays, for a run that follows."""
+        if not sys.exception():
+            self._evaluations.require_shared()
         if not self._run:
             for tracker in self.trackers:
                 tracker.finish()
@@ -452,6 +460,8 @@ def leave() -> None:
             "only some processes have read a prepared loader, so what they computed is of their share of the samples. "
             "Read it on every process and use gather_for_metrics, or read a loader that was not prepared."
         )
+    if Evaluations.newest and Evaluations.newest.is_unshared:
+        faults.append(UNSHARED)
     launch.leave_group()
     if faults:
         print(banner(faults[0]), file=sys.stderr)

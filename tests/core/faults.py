@@ -1,5 +1,7 @@
 """Loops that would give a wrong result. Each function's docstring is part of the message that it must get."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from habits import fit, mlp, table
@@ -151,13 +153,30 @@ def logging_an_own_score(accelerator, everywhere):
 
 
 def an_unshared_score_on_the_main_process(accelerator):
-    """'own' was logged after a loop over a prepared loader from which nothing was gathered"""
+    """nothing was gathered from it"""
     logging_an_own_score(accelerator, everywhere=False)
 
 
-def a_score_that_differs(accelerator):
-    """the logged 'own' differs between the processes"""
+def an_unshared_score_on_every_process(accelerator):
+    """nothing was gathered from it"""
     logging_an_own_score(accelerator, everywhere=True)
+
+
+def a_printed_score_of_one_share(accelerator, read=list, where="opening"):
+    """nothing was gathered from it"""
+    test = accelerator.prepare(DataLoader(table(24), 6))
+    fit(accelerator, mlp(), **{where: lambda *_: print(len(read(test)))})
+
+
+def a_printed_score_of_some_batches(accelerator):
+    """nothing was gathered from it"""
+    a_printed_score_of_one_share(accelerator, read=lambda test: list(itertools.islice(test, 3)))
+
+
+def a_printed_score_before_the_runs_own_sync_and_checkpoint(accelerator):
+    """nothing was gathered from it"""
+    test = accelerator.prepare(DataLoader(table(24), 6))
+    fit(accelerator, mlp(), after_step=lambda: accelerator.updates == 12 and print(len(list(test))))
 
 
 def a_score_whose_name_has_a_word_of_time(accelerator):

@@ -48,8 +48,6 @@ class Merger:
 
         rows = []
         for rank, logged, group, turn in in_order:
-            if len(group) < len(everyone):
-                refuse_unshared(logged)
             if rank == min(group):
                 rows.append(logged.row | batch_means([theirs[turn] for theirs in group.values() if theirs[turn:]]))
                 continue
@@ -106,11 +104,3 @@ def is_timing(name: str) -> bool:
     if any(SCORE.fullmatch(word) for word in words):
         return False
     return any(TIME_OR_MEMORY.fullmatch(word) for word in [*telling[-1:], name.lower().partition("/")[0]])
-
-
-def refuse_unshared(logged: Logged) -> None:
-    if logged.is_unshared and (names := score_names(logged.row)):
-        raise UserError(
-            f"'{names[0]}' was logged after a loop over a prepared loader from which nothing was gathered, so it is "
-            f"of one process's share of the samples. {GATHER}"
-        )

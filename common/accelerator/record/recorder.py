@@ -24,14 +24,14 @@ from ..saving.precision import as_saved
 from ..saving.state import TrainingState, without_moments
 from ..settings import Settings
 from ..steps.losses import TERMS_DISAGREE
-from ..steps.pending import LogBatch, Logged, add_up
+from ..steps.pending import LogBatch, add_up
 from ..steps.position import Length
 from ..steps.prepared import Prepared
 from . import provenance
 from .best import BestWeights
 from .claiming import Claim
 from .folder import numbered
-from .merging import Merger, refuse_unshared
+from .merging import Merger
 from .metadata import precision
 from .metrics_log import VALIDATION, MetricsLog, Row, Scores
 from .saver import Saver
@@ -315,16 +315,15 @@ class Recorder:
                 f"there is no best.safetensors. The rest is in {self.folder.path}. Logged: {a_few(names) or 'nothing'}."
             )
 
-    def add_late(self, logged: Logged) -> None:
+    def add_late(self, row: Row) -> None:
         """A score that is logged after `end_training`, in the main process."""
-        refuse_unshared(logged)
         results = self.folder.results()
         if not results:
             return
         self.log.rows = self.log.rows or self.folder.history()
-        if not self.log.has_just_logged(logged.row):
-            self.log.rows.append(logged.row)
-            self.folder.append([logged.row], self.log.rows)
+        if not self.log.has_just_logged(row):
+            self.log.rows.append(row)
+            self.folder.append([row], self.log.rows)
         if (updated := self.with_scores(results)) != results:
             self.folder.write_results(updated)
 

@@ -85,6 +85,7 @@ class Epoch:
 
     def train(self) -> Iterator[Any]:
         run = self.run
+        run.evaluations.require_shared()  # a resume's own collectives would hide it from the first step
         position = run.position
         position.batches_in_epoch = self.first_batch  # a look may have moved them
         position.batches = self.batches_before

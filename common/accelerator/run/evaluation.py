@@ -14,6 +14,12 @@ from ..processes.exchange import collectives
 from ..processes.watch import watch
 from ..steps.prepared import Prepared
 
+UNSHARED = (
+    "a prepared loader was read, and nothing was gathered from it, so each process knows only its own share of the "
+    "samples. Gather one value per sample, inside the loop: accelerator.gather_for_metrics(values). If each process "
+    "writes its own output and there is no score, gather anything there, as accelerator.gather_for_metrics(1)."
+)
+
 
 @dataclass(eq=False)
 class Evaluation:
@@ -26,11 +32,14 @@ class Evaluations:
     """The loops that are open, the innermost last."""
 
     completed_in_launch = 0  # no sync follows a script's last loops, so the processes compare this at exit
+    newest: "Evaluations | None" = None  # of the accelerator that has last read a loader
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.stack: list[Evaluation] = []
-        self.latest: Evaluation | None = None  # that was read to its end, since the last training micro-batch began
+        self.latest: Evaluation | None = (
+            None  # that was more than a look at a batch, since the last training micro-batch began
+        )
         self.has_padding = False  # the latest loop, for training too
         self.completed = 0  # since the last sync
 
@@ -64,19 +73,39 @@ class Evaluations:
                         f"can be resumed. Join the data sets in one, whose samples hold a part of each. {TWO_STAGES}"
                     )
                 self.enter(evaluation, micro_batch)
+                if micro_batch.batch_number:  # the script may leave the loop early
+                    self.note_read(evaluation)
                 micro_step = randomness.evaluation_body(noise, micro_batch.batch_number, micro_batch.number)
                 randomness.reseed(*micro_step, device=prepared.device)
                 yield batch
         self.completed += 1
         Evaluations.completed_in_launch += 1
+        self.note_read(evaluation)
+
+    def note_read(self, evaluation: Evaluation) -> None:
         self.latest = evaluation
+        Evaluations.newest = self
 
     @property
     def is_unshared(self) -> bool:
         """Whether the processes have each evaluated their share, and told each other nothing since."""
         return bool(self.latest and self.prepared.processes > 1 and self.latest.collectives_before == collectives())
 
+    @contextlib.contextmanager
+    def sharing_nothing(self) -> Iterator[None]:
+        """For collectives that carry no score: a barrier, and the run's own."""
+        was_unshared = self.is_unshared
+        yield
+        if was_unshared and self.latest:
+            self.latest.collectives_before = collectives()
+
+    def require_shared(self) -> None:
+        if self.is_unshared:
+            self.latest = None
+            raise UserError(UNSHARED)
+
     def begin_step(self, micro_batch: MicroBatch) -> None:
+        self.require_shared()
         self.stack.clear()  # iterators that the script has kept
         self.latest = None
         self.has_padding = self.is_padded(micro_batch)

@@ -171,9 +171,10 @@ class Run:
                 self.record.progress.say(self.opening_lines)  # so a signal that follows them finds the run listening
                 with register_optimizer_step_post_hook(self.steps.note_step):
                     yield from self.each_epoch()
-                self.record.wait_for_save()
-                if any(exchange(watch.stop_requested)):
-                    self.stop()
+                with self.evaluations.sharing_nothing():
+                    self.record.wait_for_save()
+                    if any(exchange(watch.stop_requested)):
+                        self.stop()
                 self.phase = Phase.LOOP_OVER
         finally:  # also after a `break` or an exception, which look the same from here
             if self.phase is Phase.LOOPING:
@@ -227,7 +228,8 @@ class Run:
             self.sync_ranks(flush_losses=True)
         elif self.length.is_last_step(position):
             self.sync_ranks()
-            self.record.save(*self.checkpoint(), aside=self.record.saver.at_max_updates)
+            with self.evaluations.sharing_nothing():
+                self.record.save(*self.checkpoint(), aside=self.record.saver.at_max_updates)
             self.sync_ranks(flush_losses=True)
         elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
             self.sync_ranks()
@@ -238,7 +240,8 @@ class Run:
         self.evaluations.completed = 0
         place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
         ours = self.prepared.pending.take(), self.saves.age, self.record.saver.failure()
-        everyone, seconds, samples = self.rank_sync.hold(place, ours)
+        with self.evaluations.sharing_nothing():
+            everyone, seconds, samples = self.rank_sync.hold(place, ours)
         all_pending, ages, failures = zip(*everyone)
         if failures[0]:
             raise UserError(failures[0])
@@ -249,7 +252,8 @@ class Run:
     def save_if_due(self) -> None:
         """Exits afterwards if a stop was asked for."""
         if self.saves.take_request(self.position):
-            self.record.save(*self.checkpoint())
+            with self.evaluations.sharing_nothing():
+                self.record.save(*self.checkpoint())
             self.saves.note_saved(self.position)
             self.rank_sync.restart_clock()
             notify("saved", run=self)

@@ -22,7 +22,6 @@ class Logged(NamedTuple):
     row: dict[str, Any]
     latest_loss: int  # its number among this process's
     own_samples: int | None  # of the micro-batch, if a step has logged it without evaluating
-    is_unshared: bool  # it follows an evaluation of which the processes have told each other nothing
 
 
 class LogBatch(NamedTuple):
