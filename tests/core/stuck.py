@@ -12,7 +12,7 @@ from accelerate.utils import InitProcessGroupKwargs
 from common import Accelerator
 
 fault, folder = sys.argv[1:]
-patience = InitProcessGroupKwargs(timeout=timedelta(seconds=10 if fault != "signal" else 600))
+patience = InitProcessGroupKwargs(timeout=timedelta(seconds=10 if fault in ("loader", "mismatch") else 3600))
 accelerator = Accelerator(run_dir=folder, kwargs_handlers=[patience])
 
 
@@ -24,15 +24,21 @@ class Hanging(torch.utils.data.TensorDataset):
     def __getitem__(self, index):
         if strikes("signal"):
             os.kill(os.getpid(), signal.SIGTERM)
-        while strikes("signal", "loader"):
+        if strikes("slow"):
+            os.kill(os.getppid(), signal.SIGTERM)  # its own launcher, which ends it at a fixed time
+        while strikes("signal", "slow", "loader"):
             time.sleep(1)  # the line that hangs
         return super().__getitem__(index)
 
 
 model, loader = torch.nn.Linear(1, 1), torch.utils.data.DataLoader(Hanging(torch.ones(60, 1)), 6)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
-for _ in accelerator.epochs(loader, 1):
+for epoch in accelerator.epochs(loader, 2):
+    if (fault, epoch, accelerator.is_last_process) == ("break before the batches", 1, True):
+        break
     for (x,) in loader:
+        if fault == "slow" and accelerator.updates == 0:
+            time.sleep(6)
         loss = model(x).mean()
         if strikes("exception"):
             raise ValueError("a bad sample")
@@ -43,4 +49,8 @@ for _ in accelerator.epochs(loader, 1):
         if not strikes("skip"):
             accelerator.backward(loss)
             optimizer.step()
+    if fault in ("break after the batches", "break, and wait") and accelerator.is_last_process:
+        break
+if fault == "break, and wait":
+    accelerator.wait_for_everyone()
 accelerator.end_training()

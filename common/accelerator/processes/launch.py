@@ -68,6 +68,8 @@ def join_processes(group: InitProcessGroupKwargs, cpu: bool = False) -> bool:
     PartialState(cpu, **group.to_kwargs() | {"timeout": group.timeout})
     if dist.is_initialized():
         leaver()
+        if dist.get_world_size() > 1 and group.timeout:
+            watch.timeout = min(watch.timeout, group.timeout.total_seconds())
     return cpu
 
 
@@ -88,7 +90,7 @@ def after_accelerator(accelerator: Accelerator, bitwise: bool, bitwise_threads: 
         f"threads: {torch.get_num_threads()}\n"
     )
     sys.stdout.flush()
-    watch.join_roll()
+    watch.join_group()
 
 
 def compute_bitwise(device: torch.device, threads: int) -> None:

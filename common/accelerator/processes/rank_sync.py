@@ -42,6 +42,5 @@ class RankSync:
         if samples:
             self.samples = 0
             self.samples_apart = SECONDS_APART * samples / seconds
-        watch.last_divergence = ""
         self.restart_clock()
         return list(all_pending), seconds, samples

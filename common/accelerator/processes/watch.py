@@ -1,13 +1,12 @@
 """Requests to stop, and saying why a job is stuck or has failed.
 
-A thread in each process answers a roll call over the launcher's store, which works whatever the main thread is doing.
-Its answer is where that thread is, or the error that it died of.
+A thread in each process keeps watch, whatever the main thread is doing. It reads what the others have left in the
+group's store, which needs no collective.
 """
 
 import atexit
 import contextlib
 import functools
-import json
 import multiprocessing
 import os
 import re
@@ -18,20 +17,21 @@ import threading
 import time
 import traceback
 import uuid
-from datetime import timedelta
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list
 
-from ..errors import UserError, a_few, banner, claim
+from ..errors import UserError, banner, claim
+from .service import store
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run the same command again
 STOP_PATIENCE_SECONDS = max(5, int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) - 10)
-ANSWER_SECONDS = 2.0
+GRACE_SECONDS = 2.0  # for another process to say its piece, before the launcher ends it
+LATE_IN_TIMEOUT = 0.8
 FINISH = b"\0"  # no signal has this number
 KNOWN_FAILURES = {
     "does not have a deterministic implementation": "bitwise cannot be kept on this device. Replace that operation.",
@@ -42,24 +42,34 @@ KNOWN_FAILURES = {
 
 class Watch:
     def __init__(self) -> None:
-        self.store: Any = None
+        self.store: dist.Store | None = None
         self.name = ""  # of this attempt
         self.rank = 0
-        self.size = 1
+        self.timeout = float("inf")  # of a collective, in seconds
         self.stop_requested = False
         self.failed = False
-        self.last_divergence = ""  # what this process has done since the last sync that the others must do too
+        self.find_divergence: Callable[[], str | None] = lambda: None
         self.progress_at = time.monotonic()
         self.longest_pause = 0.0
         self.undo = contextlib.ExitStack()
 
-    def join_roll(self) -> None:
-        if dist.is_initialized() and dist.get_world_size() > 1 and not self.store and "MASTER_PORT" in os.environ:
+    def join_group(self) -> None:
+        if dist.is_initialized() and dist.get_world_size() > 1 and not self.store:
             self.name = broadcast_object_list([uuid.uuid4().hex])[0]
             self.rank = dist.get_rank()
-            self.size = dist.get_world_size()
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self.store = dist.PrefixStore(self.name, dist.TCPStore(*address, timeout=timedelta(seconds=30)))
+            self.store = dist.PrefixStore(self.name, store())
+
+    def post(self, key: str, note: str) -> None:
+        if self.store:
+            with contextlib.suppress(dist.DistError):
+                self.store.append(key, f"{note}\0")
+
+    def notes(self, key: str) -> list[str]:
+        """What the processes have posted under it so far."""
+        with contextlib.suppress(dist.DistError):
+            if self.store and self.store.check([key]):
+                return self.store.get(key).decode().split("\0")[:-1]
+        return []
 
     def start(self) -> None:
         """From now on a signal is only noted, for the run to act on between steps."""
@@ -72,7 +82,8 @@ class Watch:
         os.set_blocking(pipe[1], False)
         thread = threading.Thread(target=self.keep_watch, args=[pipe], daemon=True)
         thread.start()
-        self.undo.callback(thread.join, ANSWER_SECONDS)
+        self.undo.callback(setattr, self, "find_divergence", lambda: None)
+        self.undo.callback(thread.join, GRACE_SECONDS)
         self.undo.callback(os.write, pipe[1], FINISH)
         self.undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1]))
         for number in STOP_SIGNALS:
@@ -105,94 +116,65 @@ class Watch:
         self.longest_pause = max(self.longest_pause, now - self.progress_at)
         self.progress_at = now
 
-    def whereabouts(self) -> str:
-        return self.last_divergence + main_stack()
-
     def keep_watch(self, pipe: tuple[int, int]) -> None:
-        asked_at = None
-        listening = bool(self.store)
+        asked_at = float("inf")
+        shown_for = None  # the pause in which the stack was last printed
         while True:
             is_readable = select.select([pipe[0]], [], [], 0.5)[0]
             received = os.read(pipe[0], 64) if is_readable else b""
             if FINISH in received:
                 break
-            if not asked_at and self.stop_requested | any(number in STOP_SIGNALS for number in received):
-                asked_at = time.monotonic()
-            patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause)
-            if asked_at and time.monotonic() > max(asked_at, self.progress_at) + patience:
+            now = time.monotonic()
+            if self.stop_requested or any(number in STOP_SIGNALS for number in received):
+                asked_at = min(asked_at, now)
+            # At a fixed time, since the launcher and NCCL end the process at one.
+            due = min(asked_at + STOP_PATIENCE_SECONDS, self.progress_at + LATE_IN_TIMEOUT * self.timeout)
+            if now > due and shown_for not in (asked_at, self.progress_at):
+                shown_for = asked_at if now > asked_at + STOP_PATIENCE_SECONDS else self.progress_at
+                show(f"Process {self.rank}, {now - self.progress_at:.0f} s after its last batch, is{main_stack()}")
+            patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause) + GRACE_SECONDS
+            if now > max(asked_at, self.progress_at) + patience:
                 self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
-            try:
-                if listening and self.store.check(["roll call"]):
-                    self.answer(stack=self.whereabouts())
-                    listening = False
-            except dist.DistError:
-                listening = False
+            if now > self.progress_at + GRACE_SECONDS and (divergence := self.find_divergence()):
+                self.end(self.failure_elsewhere() or divergence)
         for descriptor in pipe:
             os.close(descriptor)
 
-    def answer(self, **status: str) -> None:
-        if self.store:
-            with contextlib.suppress(dist.DistError):
-                self.store.set(f"answer/{self.rank}", json.dumps(status))
+    def tell_failure(self, error: str) -> None:
+        self.post("failures", f"process {self.rank} failed: {error}")
+
+    def failure_elsewhere(self) -> str | None:
+        """In a thread, since the store may lie behind a cut link."""
+        found: list[str] = []
+        reader = threading.Thread(target=lambda: found.extend(self.notes("failures")), daemon=True)
+        reader.start()
+        reader.join(GRACE_SECONDS)
+        return next(iter(found), None)
+
+    def lost_contact(self, cause: str) -> str:
+        return self.failure_elsewhere() or (
+            "lost contact with another process: it was killed, ran out of memory, never arrived or is stuck, its link "
+            "is cut, or the processes are not making the same calls. See their output, then run the same command again."
+            f"\nCause: {cause}"
+        )
 
     def at_exit(self) -> None:
         self.finish()
         if UserError.uncaught:
             claim(f"{self.name} report")  # this machine has printed it
-            self.answer(error=UserError.uncaught)
+            self.tell_failure(UserError.uncaught)
 
     def differs_at_exit(self, count: int) -> bool:
         """From those that have exited already. Nobody waits, and the last process sees them all."""
-        if not self.store:
-            return False
-        with contextlib.suppress(dist.DistError):
-            self.store.append("counts at exit", f"{count} ")
-            return len(set(self.store.get("counts at exit").split())) > 1
-        return False
+        self.post("counts at exit", str(count))
+        return len(set(self.notes("counts at exit"))) > 1
 
-    def roll_call(self) -> dict[int, dict[str, str]]:
-        answers = {self.rank: {"stack": self.whereabouts()}}
-
-        def collect() -> None:
-            self.answer(**answers[self.rank])
-            with contextlib.suppress(dist.DistError):
-                self.store.set("roll call", "")
-                while missing := set(range(self.size)) - answers.keys():
-                    for rank in (rank for rank in missing if self.store.check([f"answer/{rank}"])):
-                        answers[rank] = json.loads(self.store.get(f"answer/{rank}"))
-                    time.sleep(0.05)
-
-        if self.store:  # in a thread, since the store may lie behind a cut link
-            collector = threading.Thread(target=collect, daemon=True)
-            collector.start()
-            collector.join(ANSWER_SECONDS)
-        return dict(answers)
-
-    def end(self, heading: str, lost_contact: bool = False) -> None:
-        """Says once where each process is, and exits. An orderly exit would wait for the other processes."""
-        answers = self.roll_call()
-        silent = sorted(set(range(self.size)) - answers.keys())
-        failed = {rank: answer["error"] for rank, answer in answers.items() if "error" in answer}
-        if failed:
-            report = f"process {min(failed)} failed: {failed[min(failed)]}"
-        elif lost_contact and (silent or not self.store):
-            report = (
-                f"lost contact with another process{f' ({a_few(silent)})' if silent else ''}: it was killed, "
-                "ran out of memory, never arrived, or its link is cut. See its output, "
-                f"then run the same command again.\n{heading}"
-            )
-        else:
-            stuck = (
-                "every process is alive, so one is stuck, or they are not making the same calls: all of them must "
-                "skip a batch, break or evaluate when one does.\n"
-            )
-            report = heading + by_place(answers)
-            if lost_contact:
-                report = stuck + report
+    def end(self, report: str) -> None:
+        """Says it once on each machine, and exits. An orderly exit would wait for the other processes."""
         if claim(f"{self.name} report"):
-            print(banner(report), file=sys.__stderr__, flush=True)  # torch swaps sys.stderr around its hook
+            show(banner(report))
         else:
-            time.sleep(ANSWER_SECONDS)  # the launcher would end the process that is about to say it
+            time.sleep(GRACE_SECONDS)
         os._exit(1)
 
     def explain(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -201,9 +183,9 @@ class Watch:
         if "NCCL" in text:
             text += "\nExport NCCL_DEBUG=INFO to see more. In a container, try: docker run --shm-size 8g"
         if isinstance(error, dist.DistError) or (kind is RuntimeError and re.search("[Gg]loo", text)):
-            self.end(f"Cause: {text}", lost_contact=True)
+            self.end(self.lost_contact(text))
         self.failed = True
-        self.answer(error=f"{kind.__name__}: {text[:500]}")
+        self.tell_failure(f"{kind.__name__}: {text[:500]}")
         for symptom, remedy in KNOWN_FAILURES.items():
             if symptom in text:
                 raise UserError(f"{remedy}\n{text.split('. ')[0]}")
@@ -213,6 +195,10 @@ class Watch:
 
 watch = Watch()
 atexit.register(watch.at_exit)
+
+
+def show(text: str) -> None:
+    os.write(2, f"{text}\n".encode(errors="replace"))  # one write, so that the processes' lines do not mix
 
 
 def exit_as_stopped(how_to_go_on: str, *_: object) -> None:
@@ -229,12 +215,5 @@ def main_stack() -> str:
     libraries = ("-packages", "<frozen", str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
     own = [entry for entry in entries[:-1] if not any(part in entry.filename for part in libraries)]
     loading = any(entry.filename.endswith("dataloader.py") for entry in entries)
-    heading = " waiting for its data set\n" if loading else "\n"
+    heading = " waiting for its data set, at:\n" if loading else " at:\n"
     return heading + "".join(traceback.format_list(own[-8:] + entries[-1:]))
-
-
-def by_place(answers: dict[int, dict[str, str]]) -> str:
-    ranks: dict[str, list[int]] = {}
-    for rank in sorted(answers):
-        ranks.setdefault(answers[rank]["stack"], []).append(rank)
-    return "".join(f"\n\nProcess {a_few(each)}: {stack.rstrip().lstrip(' ')}" for stack, each in ranks.items())

@@ -6,6 +6,7 @@ was only a look at a batch, and the next one takes its place.
 
 import contextlib
 import enum
+import json
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,9 @@ class Epoch:
         self.first_batch = run.position.batches_in_epoch
         self.batches_before = run.position.batches
         self.has_trained = False
+        self.bodies = 0  # that its training loop has begun
+        self.is_over = False  # the script has asked for the next epoch
+        self.key = f"breaks in run {run.number}, epoch {run.position.epochs}"
         self.was_cut_off = False  # the script has kept the iterator, with batches left in it
         self.training_loop: Any = lambda: None  # a weak reference, so that a `break` closes the loop at once
         self.patched_enumerate = contextlib.ExitStack()
@@ -55,6 +59,7 @@ class Epoch:
         else:
             position.groups_at_opening = [len(each.param_groups) for each in run.state.optimizers]
             position.samplings_at_opening = len(position.samplings)
+        watch.find_divergence = self.find_divergence
         run.loader.set_epoch(position.epochs)
         run.reseed(randomness.epoch_opening(run.prepared.seed, position.epochs))
 
@@ -97,6 +102,7 @@ class Epoch:
         run.steps.gradients.begin_epoch()
         run.rank_sync.restart_clock()
         self.stage = Stage.STEPS
+        self.bodies = 0
         exhausted = False
         try:
             if not run.length.is_last_step(position):
@@ -107,7 +113,7 @@ class Epoch:
                 position.batches += 1
                 notify("update", run=run)
             if self.has_trained and not exhausted:
-                watch.last_divergence = f"left its loop over the batches after step {position.updates}"
+                self.post_break("batches")
             self.stage = Stage.CLOSING if exhausted or self.has_trained else Stage.OPENING
             run.steps.leave_batch_loop()
             run.variables.end_batches()
@@ -133,6 +139,7 @@ class Epoch:
 
     def begin_body(self, micro_batch: MicroBatch) -> None:
         run = self.run
+        self.bodies += 1
         done = micro_batch.batch_number + 1
         ends_accumulation = done % run.length.accumulation == 0 or done == run.length.batches_per_epoch
         run.steps.begin_micro_batch(micro_batch, micro_batch.last and ends_accumulation)
@@ -163,6 +170,20 @@ class Epoch:
         if short and has_compiled() and self.run.prepared.device.type == "cpu":
             return torch.compiler.set_stance("force_eager")
         return contextlib.nullcontext()
+
+    def post_break(self, loop: str) -> None:
+        """The others may be waiting in another collective, which would never tell them."""
+        watch.post(self.key, json.dumps([watch.rank, loop, self.bodies if self.has_trained else 0]))
+
+    def find_divergence(self) -> str | None:
+        """Whether this process has gone on in a loop that another has left. The watch's thread asks."""
+        for rank, loop, bodies in map(json.loads, watch.notes(self.key)):
+            if (self.has_trained and self.bodies > bodies) or (loop == "epochs" and self.is_over):
+                return (
+                    f"process {rank} left the loop over the {loop}, by `break` or an error, and process {watch.rank} "
+                    "went on. All must decide alike: gather the score that decides, with gather_for_metrics."
+                )
+        return None
 
     def leave(self) -> None:
         if loop := self.training_loop():  # the script has kept the iterator

@@ -10,6 +10,7 @@ between two epochs, so it has the effects of all the script's code up to there.
 """
 
 import enum
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,6 +59,7 @@ class Phase(enum.Enum):
 
 
 class Run:
+    numbers: ClassVar[Iterator[int]] = itertools.count()
     abandoned: ClassVar[list[Path]] = []  # folders whose script did not call `end_training`
     open_run: ClassVar["Run | None"] = None  # the one that holds a folder, and this process's signals and hooks
 
@@ -73,6 +75,7 @@ class Run:
     ) -> None:
         if Run.open_run:
             Run.open_run.abandon()
+        self.number = next(Run.numbers)
         self.settings = settings
         self.evaluations = evaluations
         self.prepared = evaluations.prepared
@@ -179,6 +182,7 @@ class Run:
         finally:  # also after a `break` or an exception, which look the same from here
             if self.phase is Phase.LOOPING:
                 self.phase = Phase.LOOP_LEFT
+                self.epoch.post_break("epochs")
             if self.is_open:
                 if self.phase is not Phase.FINISHED_EARLIER and not self.is_saved:
                     self.held_at_end = self.variables.capture()
@@ -202,6 +206,7 @@ class Run:
                 yield self.epoch.number
             if self.phase is not Phase.LOOPING:
                 raise UserError("this run was ended, or another began, within its loop over the epochs.")
+            self.epoch.is_over = True
             self.epoch.leave()
             self.sync_ranks(flush_losses=True)
             if self.length.is_last_step(position) and position.batches_in_epoch < self.length.batches_per_epoch:
@@ -239,6 +244,8 @@ class Run:
         completed = self.evaluations.completed
         self.evaluations.completed = 0
         place = f"step {self.position.updates}, after {completed} evaluations, with the order {self.loader.order}"
+        if self.phase is Phase.LOOP_LEFT:
+            place = f"a `break` out of the loop over the epochs, at {place}"
         ours = self.prepared.pending.take(), self.saves.age, self.record.saver.failure()
         with self.evaluations.sharing_nothing():
             everyone, seconds, samples = self.rank_sync.hold(place, ours)

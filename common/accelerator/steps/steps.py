@@ -10,7 +10,6 @@ from torch import Tensor
 from ..batches.micro_batches import MicroBatch
 from ..errors import UserError
 from ..processes.group import from_main
-from ..processes.watch import watch
 from ..saving.state import parameters_of
 from . import losses
 from .gradients import Amount, Gradients, MicroStep, Weighting
@@ -184,7 +183,6 @@ class Steps:
             self.backwards_in_batch = micro_step.backwards
         if micro_step.closes_step and 0 < micro_step.backwards < len(self.gradients.sums):
             raise uneven_backwards()
-        watch.last_divergence = "" if micro_step.backwards else f"skipped its backward pass in step {self.number}"
         self.gradients.end_micro_batch()
         if micro_step.closes_step:
             self.close(micro_step, overflowed)
