@@ -2,9 +2,10 @@
 
 import json
 import sys
+import textwrap
 
 import pytest
-from helpers import run
+from helpers import free_port, results, run
 
 SETUP = """
 import os, torch
@@ -91,3 +92,18 @@ def test_code_that_python_has_not_kept_does_not_resume_unasked(tmp_path, monkeyp
 
     from_standard_input(0)
     assert "nothing says that the code is the same" in from_standard_input(1)
+
+
+LAUNCHED = """
+from accelerate import notebook_launcher
+def train():
+{body}
+notebook_launcher(train, num_processes=2, master_addr="127.0.0.1", use_port="{port}")
+"""
+
+
+def test_notebook_launcher_trains_on_processes_that_are_forked_after_the_import(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDER", "named")
+    code = SETUP + LAUNCHED.format(body=textwrap.indent(TRAIN, "    "), port=free_port())
+    run([sys.executable, "-c", code], tmp_path / "log", cwd=tmp_path)
+    assert (results(tmp_path / "named")["world_size"], results(tmp_path / "named")["steps"]) == (2, 6)

@@ -16,6 +16,14 @@ import psutil
 PARENT_PID = os.getppid()  # read before the slow imports, so that a launcher that dies during them is noticed too
 
 
+def note_parent() -> None:
+    global PARENT_PID
+    PARENT_PID = os.getppid()
+
+
+os.register_at_fork(after_in_child=note_parent)  # notebook_launcher forks its workers after the import
+
+
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # a container's quota, where there is one
