@@ -149,7 +149,13 @@ class Readings:
         stride = next(n for n in range(int(0.618 * size), size + 2) if math.gcd(n, size) == 1)
         self.indices = [number * stride % size for number in range(1, 1 + max(SAMPLES, min(count, size)))]
 
-    def __getitem__(self, reading: int) -> Sketches:
+    def __getitem__(self, reading: int) -> Sketches | None:
+        """An error would leave the worker's iterator to a later fork's garbage collector, which prints a traceback."""
+        with contextlib.suppress(Exception):
+            return self.sketches(reading)
+        return None
+
+    def sketches(self, reading: int) -> Sketches:
         if reading == 0:
             spread = np.unique(np.linspace(0, self.size - 1, 8, dtype=int)).tolist()
             digest = hashlib.sha256(content(self.read(spread))).hexdigest()[:16]  # all that formats 2 and 3 have
@@ -208,7 +214,8 @@ def in_worker(loader: Loader, count: int) -> list[Sketches]:
             generator=torch.Generator(),
         )
         with warnings.catch_warnings(action="ignore"):
-            return list(iter(worker))
+            readings = list(iter(worker))
+        return [] if None in readings else readings
     except Exception:  # a fault of the data set shows in training, with its own traceback
         return []
 
