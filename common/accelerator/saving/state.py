@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from .. import formats, secrets
-from ..errors import UserError
+from ..errors import UserError, a_few
 from ..processes.group import copy_from_main, from_main, work_while_others_wait
 from . import checkpoint
 
@@ -286,12 +286,20 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def require_loadable(owner: str, state: Any) -> None:
+    if is_loadable(state):
+        return
+    names = [str(name) for name, each in state.items() if not is_loadable(each)] if isinstance(state, dict) else []
+    raise UserError(
+        f"{a_few(names) or 'something'} in the state of {owner} cannot be restored without running code from the "
+        "checkpoint. Let its state_dict return only tensors, arrays, numbers and text, in lists, tuples and dicts."
+    )
+
+
+def is_loadable(state: Any) -> bool:
     try:
         file = io.BytesIO()
         torch.save(map_tensors(state, lambda _: None), file)
         checkpoint.load_plain(io.BytesIO(file.getvalue()))
     except (pickle.PickleError, AttributeError, TypeError):
-        raise UserError(
-            f"the state of {owner} cannot be restored without running code from the checkpoint. Let its state_dict "
-            "return only tensors, arrays, numbers and text, in lists, tuples and dicts."
-        ) from None
+        return False
+    return True
