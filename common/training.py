@@ -169,15 +169,15 @@ class Scoring:
     def __init__(self, loaders: dict[str, DataLoader], period: int) -> None:
         self._loaders = list(loaders.items())
         self._period = period
-        # How many of them the latest weights were scored on. A resume restores no cache, so the report gets its panel.
-        self._cached = 0
+        # How many of them the latest weights were scored on. A resume scores them again, for the report's panel.
+        self._scored = 0
 
     def after_epoch(self, epoch: int) -> list[tuple[str, DataLoader]]:
-        self._cached = 0 if epoch % self._period else 1
-        return self._loaders[: self._cached]
+        self._scored = 0 if epoch % self._period else 1
+        return self._loaders[: self._scored]
 
     def at_end(self) -> list[tuple[str, DataLoader]]:
-        return self._loaders[self._cached :]
+        return self._loaders[self._scored :]
 
 
 def _evaluation_batch_size(split: Split, micro_batch: int | None, global_batch: int) -> int:

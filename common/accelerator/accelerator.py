@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import accelerate
 import torch
@@ -35,6 +35,7 @@ from .run.run import Phase, Run
 from .saving import frames
 from .saving.plain_data import PlainData, is_plain_data
 from .saving.state import TrainingState, parameters_of
+from .saving.values import is_scalar
 from .settings import CONTINUE, Arguments, Settings
 from .steps import optimizer as optimizers
 from .steps.optimizer import Optimizer
@@ -42,6 +43,7 @@ from .steps.pending import Logged
 from .steps.position import ENDLESS, EpochNumbers, Length, Position
 from .steps.prepared import Prepared
 
+T = TypeVar("T")
 STATE_NOTE = "saved_by.json"
 
 
@@ -76,6 +78,7 @@ class Accelerator(accelerate.Accelerator):
             settings = replace(settings, continued=lookup.continued_folder(settings))
         self._settings = settings
         self._run_dir = RunDir.of(settings)
+        self._ignored: list[object] = []
         self._already_finished: bool | None = None
         self._start()
 
@@ -183,7 +186,7 @@ class Accelerator(accelerate.Accelerator):
             launch.compute_bitwise(self.device, self._settings.bitwise_threads)
         self.gradient_state.plugin_kwargs["adjust_scheduler"] = False  # another accelerator may have reset it
         length = Length(numbers, max_updates and int(max_updates), loader.length, self.gradient_accumulation_steps)
-        self._run = Run(self, self._settings, self._run_dir, self._evaluations, state, loader, length)
+        self._run = Run(self, self._settings, self._run_dir, self._evaluations, state, loader, length, self._ignored)
         self._prepared_for_run = len(self._models), len(self._optimizers)
         self._already_finished = self._run.record.is_finished
         if self._settings.continued:
@@ -265,6 +268,14 @@ class Accelerator(accelerate.Accelerator):
         """Also takes a dict, a SimpleNamespace or a dataclass of plain data, which a resume restores in place."""
         self._refuse_if_looping("an object to save")
         super().register_for_checkpointing(*(PlainData(each) if is_plain_data(each) else each for each in objects))
+
+    def ignore(self, value: T) -> T:
+        """Leaves an object, with all that it holds, out of the variables that checkpoints keep. Returns it."""
+        if is_scalar(value):
+            raise UserError(f"accelerator.ignore takes an object, such as a list or a data set, and not {value!r}.")
+        if not any(value is each for each in self._ignored):
+            self._ignored.append(value)
+        return value
 
     def _refuse_if_looping(self, what: str) -> None:
         if self._run and self._run.phase is Phase.LOOPING:

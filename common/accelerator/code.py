@@ -23,8 +23,16 @@ def is_own_file(file: str) -> bool:
 
 
 def own_modules() -> dict[str, ModuleType]:
+    modules = sys.modules.copy()
+    return own_among(tuple(modules), tuple(map(id, modules.values())))
+
+
+@functools.lru_cache(1)
+def own_among(names: tuple[str, ...], _ids: tuple[int, ...]) -> dict[str, ModuleType]:
+    """There are thousands, and they seldom change."""
     found = {}
-    for name, module in list(sys.modules.items()):
+    for name in names:
+        module: Any = sys.modules.get(name)
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and is_own_file(file) and os.path.isfile(file):
             found[name] = module

@@ -20,6 +20,7 @@ from .files import checksum, read_json
 from .settings import flag_names, guessed_secrets
 
 FORMAT_VERSION = 5  # of checkpoints, model.json and results.json
+SCRIPT_SCOPE = "the script"  # of its global variables
 FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
 # The flags under which today's readers parse as those of formats 1 to 3 did.
@@ -211,18 +212,48 @@ def lacks_scheduler(progress: Stored) -> bool:
     return bool(progress["data_digest"]) and progress["schedulers"] == NO_SCHEDULERS
 
 
-def upgraded_variables(saved: Stored) -> Stored:
-    """Format 4 noted no checksum of what it could not save, and not the run's device."""
+def module_scope(name: str) -> str:
+    return f"module {'__main__' if name == '__mp_main__' else name}"
+
+
+def upgraded_variables(saved: Stored, progress: Stored) -> Stored:
+    """Format 4 noted no checksum of what it could not save, and not the run's device.
+
+    At first, a module's scope was named by its file.
+    """
     lost = {key: (description, None) for key, description in saved.get("objects", {}).items()}
     lost |= dict.fromkeys(saved.get("iterators", ()), ("an iterator", None))
-    return {"lost": lost, "device": None} | saved
+    saved = {"lost": lost, "device": None, "text_files": {}} | saved
+    by_file = {Path(module["path"]).name: module_scope(name) for name, module in progress["code"].items()}
+    by_file |= dict.fromkeys(
+        [file for file, scope in by_file.items() if scope == module_scope(code.SCRIPT)], SCRIPT_SCOPE
+    )
+    by_file[f"{progress.get('script')}.py"] = SCRIPT_SCOPE
+
+    def renamed(scope: str) -> str:
+        file = scope.removeprefix("the module of ")
+        return scope if file == scope else by_file.get(file, module_scope(code.SCRIPT))
+
+    def in_node(node: Any) -> Any:
+        match node:
+            case "same as", (scope, *way):
+                return "same as", (renamed(scope), *way)
+            case str(kind), dict(nodes), *details:
+                return kind, {name: in_node(each) for name, each in nodes.items()}, *details
+        return node
+
+    if any(renamed(scope) != scope for scope in saved["scopes"]):
+        scopes = saved["scopes"].items()
+        saved["scopes"] = {renamed(scope): {name: in_node(x) for name, x in nodes.items()} for scope, nodes in scopes}
+        saved["lost"] = {(renamed(scope), *way): each for (scope, *way), each in saved["lost"].items()}
+    return saved
 
 
 def upgraded_state(rest: Stored, progress: Stored, schedules: dict[str, Stored]) -> Stored:
     """optimizer.pt. `schedules` are the states of the script's LambdaLR schedulers."""
     lists = ("loose", "groups", "trained", "modes", "gradients", "zero_gradients", "variables")
     rest = dict.fromkeys(lists, ()) | {"others": {}} | rest
-    rest["variables"] = [upgraded_variables(each) for each in rest["variables"]]
+    rest["variables"] = [upgraded_variables(each, progress) for each in rest["variables"]]
     if lacks_scheduler(progress) and not rest["others"] and len(schedules) == 1:
         rates = [group["lr"] for group in rest["optimizer"]["param_groups"]]
         place = {"last_epoch": progress["steps"], "_step_count": progress["steps"] + 1, "_last_lr": rates}

@@ -59,6 +59,11 @@ NAMED_VALUE = re.compile(
     (?=(?P<value>'[^'\n]*' | "[^"\n]*" | \[[^\]]*\] | (Bearer\ |Basic\ |Token\ )?[^\s&,;)}'"]+))""",
     re.VERBOSE,
 )
+# Each name and each form above has one of these.
+HINTS = (
+    b"pass pwd _pw .pw -pw pw= pw: secret cred auth hook key token cookie sig :// bearer /bot "
+    b"hf_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat glpat xox sk- akia aiza eyj"
+).split()
 COMMAND_WORD = re.compile(r"(?P<dashes>--|-|\+*)(?P<name>[\w.][\w.-]*)(=(?P<value>.*))?", re.DOTALL)
 
 
@@ -87,9 +92,24 @@ def blanked(value: Any) -> Any:
     return replaced(value, "", lambda _: None)
 
 
-def found_in(value: Any) -> list[Secret]:
+def may_be_in(content: bytes) -> bool:
+    """Quick, and true of all content that has a secret."""
+    lowered = content.lower()
+    return any(map(lowered.__contains__, HINTS))
+
+
+def hidden_in_lines(content: bytes) -> bytes:
+    if not may_be_in(content):
+        return content
+    lines = content.splitlines(keepends=True)
+    return b"".join(hidden(line.decode("latin-1")).encode("latin-1") if may_be_in(line) else line for line in lines)
+
+
+def found_in(value: Any, in_keys: bool = False) -> list[Secret]:
     found: list[Secret] = []
     replaced(value, "", found.append)
+    if in_keys:
+        replaced_in_text(repr(value), "", found.append)
     return found
 
 
@@ -175,6 +195,8 @@ def replaced(value: Any, name: str, replace: Replace) -> Any:
     is_pin = type(value) is int and value > 999 and words_of(name).endswith("password")
     if isinstance(value, str | bytes | os.PathLike) or is_record or is_pin:
         text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        if not may_be_in(f"_{name}= {text}".encode(errors="replace")):
+            return value
         secret = secret_by_name(name, text)
         shown = replace(secret) if secret else replaced_in_text(text, name, replace)
         return value if shown == text else shown

@@ -11,6 +11,8 @@ import itertools
 import logging
 import random
 import re
+import runpy
+import sys
 import weakref
 from pathlib import Path
 
@@ -18,7 +20,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from habits import mlp, table
+from habits import a_launch, mlp, table
 from helpers import refusal, results, train
 from matplotlib.figure import Figure
 from sklearn.preprocessing import StandardScaler
@@ -28,6 +30,8 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from common import Accelerator
+from common.accelerator.run.run import Run
+from common.accelerator.saving import checksums
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 ticks = 0
@@ -225,6 +229,7 @@ def test_data_a_class_and_a_librarys_object_are_restored_and_what_was_an_alias_i
     def script(trainer):
         Settings.scale = 1.0
         loader = trainer.accelerator.prepare(DataLoader(Relabelled(), 8))
+        trainer.accelerator.ignore(loader.dataset.cache)
         scaler, first_order, best = StandardScaler(), [1, 2, 3], trainer.net
         order = first_order
         for epoch in trainer.accelerator.epochs(loader, 3):
@@ -370,3 +375,169 @@ def test_a_web_of_objects_is_walked_in_time_and_restored(tmp_path):
     with pytest.raises(InterruptedError):
         script(dies=True)
     assert script(dies=False) == (3, True)
+
+
+class Bank:
+    def __init__(self):
+        self.cache = []
+
+    def __getitem__(self, index):
+        return self.cache[index]
+
+
+def test_nothing_is_skipped_for_its_name_and_what_is_ignored_takes_no_room():
+    def script(trainer):
+        bank, scratch = Bank(), trainer.accelerator.ignore([])
+        for _ in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                bank.cache.append(trainer.step(batch).item())
+                scratch.append(itertools.count())
+        trainer.accelerator.end_training()
+        return bank.cache, len(scratch)
+
+    unbroken, resumed = resumed_like_unbroken(script, 9)
+    assert resumed == (unbroken[0], 3)
+    assert "takes an object" in refusal(Trainer("other").accelerator.ignore, 3)
+
+
+def test_a_long_history_is_saved_in_one_piece_without_its_secrets():
+    def script(trainer):
+        history, by_name, uploads = [], {}, []
+        also_history = history
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                loss = np.float32(trainer.step(batch))
+            history += [{"loss": loss, "tokens": number, "pair": (1, "a")} for number in range(2000)]
+            by_name |= {f"{epoch} {number}": [number] for number in range(2000)}
+            uploads += [f"https://me:Zx81kQ0pLm27@host/{number}" for number in range(2000)]
+        trainer.accelerator.end_training()
+        return repr(also_history), by_name
+
+    unbroken, resumed = resumed_like_unbroken(script, 9)
+    assert resumed == unbroken
+    file = Path("run/checkpoints/step-00000012/optimizer.pt")
+    nodes = {
+        name: node
+        for each in torch.load(file, weights_only=False)["variables"][0]["scopes"].values()
+        for name, node in each.items()
+    }
+    assert nodes["by_name"][0] == "bulk" and b"Zx81kQ0pLm27" not in file.read_bytes()
+
+
+def test_what_cannot_change_is_not_read_but_another_in_its_place_is_noticed(monkeypatch):
+    import datasets
+
+    read = []
+    monkeypatch.setattr(checksums.Checksummer, "write", lambda self, data: read.append(len(bytes(data))) or None)
+    trainer, paths = Trainer("quiet"), [(Path(f"{number}.png"), 1) for number in range(100_000)]
+    rows = datasets.Dataset.from_dict({"x": np.zeros((1000, 1000), np.float32)})
+    for epoch in trainer.accelerator.epochs(trainer.loader, 2):
+        read *= epoch
+        for batch in trainer.loader:
+            trainer.step([batch[0] + len(paths) * len(rows) * 0])
+    trainer.accelerator.end_training()
+    assert 0 < sum(read) < 10 * len(paths), "one reading of either would be more"
+
+
+def test_a_data_set_that_training_has_replaced_stops_a_resume():
+    import datasets
+
+    def script(trainer):
+        rows = datasets.Dataset.from_dict({"x": range(9)})
+        for _ in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                trainer.step([batch[0] * rows[0]["x"]])
+            rows = rows.select(range(1, len(rows)))
+
+    with pytest.raises(Killed):
+        script(Trainer("run", 9))
+    assert "rows (in " in refusal(script, Trainer("run"))
+
+
+HELPER = "best, seen = 0, []\ndef keep(score):\n    global best\n    best = max(best, score)\n"
+WITH_HELPER = """
+import os
+from habits import fit, mlp
+from common import Accelerator
+{early}
+def opening(epoch, _):
+    global steps
+    import my_helper
+    if epoch == 2 and os.environ.get("DIE"):
+        raise InterruptedError
+    my_helper.keep([1, 3, 2][epoch])
+    my_helper.seen.append(epoch)
+    steps += 1
+steps = 0
+fit(Accelerator(run_dir="run", config={{}}), mlp(), opening=opening)
+"""
+
+
+@pytest.mark.parametrize("early", ["import my_helper", ""])
+def test_the_globals_of_every_own_module_are_restored_under_any_name_of_the_script(early, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("my_helper.py").write_text(HELPER)
+
+    def launch(file):
+        Path(file).write_text(WITH_HELPER.format(early=early))
+        monkeypatch.setattr(sys, "argv", [file])
+        monkeypatch.delitem(sys.modules, "my_helper", raising=False)
+        with a_launch():
+            return runpy.run_path(file, run_name="__main__")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DIE", "1")
+        launch("first.py")
+    if early:
+        held = launch("renamed.py")
+        assert (held["steps"], held["my_helper"].best, held["my_helper"].seen) == (3, 3, [0, 1, 2])
+    else:
+        assert "best (in module my_helper, which must be imported before" in refusal(launch, "renamed.py")
+    sys.modules.pop("my_helper", None)
+
+
+@pytest.mark.parametrize("kill_at", [8, 9])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_text_file_that_a_restart_empties_gets_its_content_back(kill_at, encoding):
+    def script(trainer):
+        name = trainer.accelerator.run_dir.name
+        with open(f"{name}.csv", "w", newline="", encoding=encoding) as file, open(f"{name}.log", "a") as log:
+            writer = csv.writer(file)
+            writer.writerow(["größe"])
+            print("started", file=log)
+            for _ in trainer.accelerator.epochs(trainer.loader, 3):
+                for batch in trainer.loader:
+                    writer.writerow([trainer.step(batch).item()])
+            writer.writerow(["the end"])
+        trainer.accelerator.end_training()
+        return Path(f"{name}.csv").read_bytes()
+
+    unbroken, resumed = resumed_like_unbroken(script, kill_at)
+    assert unbroken == resumed == script(Trainer("run")) and Path("run.log").read_text() == "started\n" * 3
+
+
+WRAPPERS = {
+    "islice": lambda loader: itertools.islice(loader, 3),
+    "zip": lambda loader: (batch for _, batch in zip(range(3), loader)),
+    "tqdm": lambda loader: itertools.islice(tqdm(loader, disable=True), 3),
+    "enumerate": lambda loader: (batch for _, batch in itertools.islice(enumerate(loader), 3)),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_an_epoch_that_a_wrapper_cuts_short_is_resumed_from_its_start(name, monkeypatch):
+    def script(trainer):
+        for _ in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in WRAPPERS[name](trainer.loader):
+                trainer.step(batch)
+        trainer.accelerator.end_training()
+        return trainer.accelerator.updates, trainer.net[0].bias.tolist()
+
+    with pytest.raises(Killed):
+        script(Trainer("run", 5))
+    assert script(Trainer("run")) == script(Trainer("whole")) and results(Path("run"))["resumed_from_step"] == 3
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Run, "can_resume_within_epoch", lambda _: True)  # as an earlier release has saved
+        script(Trainer("earlier", 5))
+    assert "would begin that epoch anew" in refusal(script, Trainer("earlier"))

@@ -20,6 +20,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list
@@ -42,7 +43,7 @@ KNOWN_FAILURES = {
 
 class Watch:
     def __init__(self) -> None:
-        self.store: dist.Store | None = None
+        self.store: Any = None
         self.name = ""  # of this attempt
         self.rank = 0
         self.timeout = float("inf")  # of a collective, in seconds

@@ -1,6 +1,7 @@
-"""An `enumerate` around a resumed loop goes on counting where it was."""
+"""What stands around the training loop. A resumed `enumerate` counts on, but nothing can tell `islice` where it was."""
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Iterator
@@ -47,6 +48,34 @@ class Resumed:
                     )
                 counter.skipped = self.skipped
         self.skipped = 0
+
+
+def wrapper_with_a_place() -> str | None:
+    """The name of an iterator around the running loop, such as `islice` or `zip`, that a resume would begin anew."""
+    running = frames.callers()
+    iterators = [each for each in gc.get_objects() if is_iterator_class(type(each))]  # type: ignore[arg-type]
+    around = {id(each) for each in iterators if type(each) is GeneratorType and each.gi_frame in running}
+    others = [each for each in iterators if type(each) is not GeneratorType]
+    while holders := [each for each in others if id(each) not in around and not around.isdisjoint(held_by(each))]:
+        for holder in holders:
+            if not isinstance(holder, enumerate | Resumed):
+                return type(holder).__name__
+        around.update(map(id, holders))
+    return None
+
+
+@functools.cache
+def is_iterator_class(kind: type) -> bool:
+    is_standard = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
+    return kind in (Resumed, Enumerate) or (is_standard and not kind.__name__.endswith("iterator"))
+
+
+def held_by(iterator: Any) -> list[int]:
+    """`zip` keeps its iterators in a tuple."""
+    if type(iterator) is Resumed:
+        return [id(iterator.items)]
+    held = gc.get_referents(iterator)
+    return [id(each) for part in held for each in (part if type(part) is tuple else [part])]
 
 
 class Enumerate(enumerate):

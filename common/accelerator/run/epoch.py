@@ -20,12 +20,15 @@ from ..errors import UserError
 from ..observer import notify
 from ..processes.watch import watch
 from ..saving.packing import AT_BATCH_LOOP
+from ..settings import CONTINUE
 from ..steps.gradients import has_compiled
 from . import counting
 from .resuming import MidEpochResume
 
 if TYPE_CHECKING:
     from .run import Run
+
+COUNT_YOURSELF = "Loop over the loader itself, and end by `break` under enumerate, or by epochs(max_updates=)."
 
 
 class Stage(enum.Enum):
@@ -94,6 +97,11 @@ class Epoch:
         position = run.position
         position.batches_in_epoch = self.first_batch  # a look may have moved them
         position.batches = self.batches_before
+        if self.resume and (wrapper := counting.wrapper_with_a_place()):
+            raise UserError(
+                f"the checkpoint is from within an epoch, and {wrapper} would begin that epoch anew. {COUNT_YOURSELF} "
+                f"Then go on by setting {CONTINUE} to the run's folder."
+            )
         if self.resume:
             self.resume.restore()
         run.variables.begin_batches(is_resumed=bool(self.resume))

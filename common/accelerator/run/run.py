@@ -26,7 +26,7 @@ from ..batches import randomness
 from ..batches.loader import Loader
 from ..batches.micro_batches import Splitter
 from ..display import summary
-from ..errors import UserError, warn
+from ..errors import UserError, warn, warn_once
 from ..observer import notify
 from ..processes.exchange import exchange
 from ..processes.group import on_main
@@ -36,6 +36,7 @@ from ..record import claiming, lookup, metadata
 from ..record.metrics_log import UNTIMED_STEPS, Row
 from ..record.recorder import Recorder
 from ..record.run_dir import RunDir
+from ..saving import frames
 from ..saving.state import TrainingState
 from ..saving.variables import Saved, Variables, from_all_ranks
 from ..settings import CONTINUE, Settings
@@ -43,8 +44,8 @@ from ..steps.bitwise import BitwiseGradients
 from ..steps.gradients import Gradients
 from ..steps.position import Length
 from ..steps.steps import Steps
-from . import resuming
-from .epoch import Epoch
+from . import counting, resuming
+from .epoch import COUNT_YOURSELF, Epoch
 from .evaluation import Evaluations
 from .save_schedule import SaveSchedule
 
@@ -72,6 +73,7 @@ class Run:
         state: TrainingState,
         loader: Loader,
         length: Length,
+        ignored: list[object],
     ) -> None:
         if Run.open_run:
             Run.open_run.abandon()
@@ -86,13 +88,14 @@ class Run:
         self.held_at_end: Saved | None = None  # the variables as the loop ended, before the code after it
         self.has_variables = False
         self.opening_lines = ""
+        self.wrappers: dict[object, str | None] = {}  # around the training loop, by its line
         self.handled = sys.exception()  # the run may begin in an `except` block
         described = metadata.describe(accelerator, settings, self.prepared, state, loader, length)
         claim = claiming.claim(run_dir, settings, described, state, length)
         self.record = Recorder(accelerator, settings, self.prepared, state, length, described, claim)
         self.phase = Phase.FINISHED_EARLIER if self.record.is_finished else Phase.LOOPING
         with self.record.releasing_on_failure():
-            self.variables = Variables(state, self.prepared.loaders, bool(self.settings.continued))
+            self.variables = Variables(state, self.prepared.loaders, settings, claim.folder.path, ignored)
             resume = self.restore()
             self.epoch = Epoch(self, length.epoch_number(self.position), resume)
             self.steps = self.make_steps(accelerator)
@@ -238,7 +241,20 @@ class Run:
             self.sync_ranks(flush_losses=True)
         elif self.saves.requested or self.rank_sync.due() or self.record.steps_since_start <= UNTIMED_STEPS:
             self.sync_ranks()
+            if self.saves.requested and not self.can_resume_within_epoch():
+                self.saves.postpone()
             self.save_if_due()
+
+    def can_resume_within_epoch(self) -> bool:
+        """The search takes a while, so it is made once for each line that loops."""
+        caller = frames.callers()[-1]
+        line = caller.f_code, caller.f_lineno
+        if line not in self.wrappers:
+            with self.evaluations.sharing_nothing():
+                self.wrappers[line] = next(filter(None, exchange(counting.wrapper_with_a_place())), None)
+        if wrapper := self.wrappers[line]:
+            warn_once(f"under {wrapper}, a run saves only between epochs. To save within them: {COUNT_YOURSELF}")
+        return not wrapper
 
     def sync_ranks(self, flush_losses: bool = False) -> None:
         completed = self.evaluations.completed
@@ -269,7 +285,7 @@ class Run:
 
     def stop(self) -> None:
         self.record.wait_for_save()
-        step = self.position.updates
+        step = self.saves.saved_updates
         self.record.progress.say(f"Stopped and saved at step {step}. {self.how_to_go_on}")
         self.close()
         watch.take_request()

@@ -17,6 +17,7 @@ class SaveSchedule:
     saved_epochs: int
     saved_at: float = field(default_factory=time.monotonic)
     requested: bool = False
+    is_postponed: bool = False  # until the epoch's end
 
     @property
     def age(self) -> float:
@@ -30,7 +31,13 @@ class SaveSchedule:
         if stopping or age_on_rank_0 > 60 * self.settings.save_every_minutes:
             self.requested = True
 
+    def postpone(self) -> None:
+        self.requested = False
+        self.is_postponed = True
+
     def note_epoch(self, position: Position) -> None:
+        self.requested |= self.is_postponed
+        self.is_postponed = False
         if position.epochs % self.settings.save_every_epochs == 0 or not self.length.has_epoch_at(position):
             self.requested = True
 

@@ -9,6 +9,7 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from torch import Tensor
 
 from ..code import is_own_file
 from . import values
+
+ROW_BYTES = 4 * 4099  # a prime number of words, so that samples of any size begin in other columns
 
 
 class Checksummer(pickle.Pickler):
@@ -27,7 +30,6 @@ class Checksummer(pickle.Pickler):
 
     def __init__(self, marks: dict[Any, Any] | None = None, scopes: dict[str, Any] | None = None) -> None:
         super().__init__(self, protocol=5)
-        self.fast = True  # or two equal texts would differ from one text that is held twice
         self.marks = marks or {}
         self.scopes = scopes or {}
         self.crc32 = 0
@@ -36,8 +38,10 @@ class Checksummer(pickle.Pickler):
     def write(self, data: Any) -> None:
         self.crc32 = zlib.crc32(data, self.crc32)
 
-    def checksum(self, value: Any) -> int:
+    def checksum(self, value: Any, by_reference: bool = False) -> int:
+        """By reference, what is held twice is read once, but then two equal texts differ from one text held twice."""
         self.crc32 = 0
+        self.fast = not by_reference
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.dump(value)
@@ -45,12 +49,15 @@ class Checksummer(pickle.Pickler):
             return uuid.uuid4().int
         finally:
             self.seen.clear()
+            self.memo = {}
         return self.crc32
 
     def reducer_override(self, value: Any) -> Any:
         """pickle handles numbers, text and plain containers itself, and asks here about all else."""
         if value is tuple:
             return NotImplemented
+        if isinstance(value, PurePath):  # there may be millions
+            return tuple, (str(value),)
         if self.seen and id(value) in self.marks:
             return tuple, (self.marks[id(value)],)
         if id(value) in self.seen:
@@ -63,6 +70,8 @@ class Checksummer(pickle.Pickler):
             return self.marks.get(address(value)) or (str(value.dtype), tuple(value.shape), tensor_checksum(value))
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return value.dtype.str, value.shape, array_checksum(value)
+        if (version := values.version_of(value)) is not None:
+            return version
         if isinstance(value, type | types.ModuleType):
             return value.__name__
         if inspect.isroutine(value) or isinstance(value, functools.partial):
@@ -103,8 +112,19 @@ def tensor_checksum(tensor: Tensor) -> int:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     if 0 < span < tensor.numel():  # windows that overlap, or an expanded tensor
         tensor = tensor.as_strided([span], [1])
-    flat = tensor.cpu().resolve_conj().contiguous().as_strided([tensor.numel()], [1])
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+    flat = tensor.resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    if flat.is_cuda and len(flat) > ROW_BYTES:
+        flat = folded(flat)
+    return zlib.crc32(flat.cpu().numpy().data)
+
+
+def folded(content: Tensor) -> Tensor:
+    """The sums of its rows and of its columns, so that a data set on a GPU need not be copied to the host."""
+    whole = len(content) - len(content) % ROW_BYTES
+    aligned = content[:whole].clone() if content.storage_offset() % 4 else content[:whole]
+    table = aligned.view(torch.int32).view(-1, ROW_BYTES // 4)
+    sums = [table.sum(dimension, dtype=torch.int32).view(torch.uint8) for dimension in (0, 1)]
+    return torch.cat([*sums, content[whole:]])
 
 
 def array_checksum(array: np.ndarray) -> int:

@@ -1,6 +1,7 @@
 """Reading and writing the variables of the script's running functions."""
 
 import ast
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -9,7 +10,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..code import is_own_file
@@ -56,12 +57,35 @@ def write_locals(frame: FrameType, values: dict[str, Any]) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-def lasting_variables(frame: FrameType, is_global: bool, epoch_line: int) -> dict[str, Any]:
-    """All of them, if the frame's code has no file."""
-    variables = frame.f_globals if is_global else read_locals(frame)
+def lasting_variables(frame: FrameType, epoch_line: int) -> dict[str, Any]:
+    """A function's, or those of a module whose own code loops. All of them, if the frame's code has no file."""
+    is_function = frame.f_code.co_flags & inspect.CO_NEWLOCALS
+    variables = read_locals(frame) if is_function else frame.f_globals
     source = "".join(linecache.getlines(frame.f_code.co_filename))
-    names = names_read_later(source, None if is_global else frame.f_code.co_firstlineno, epoch_line) if source else None
+    line = frame.f_code.co_firstlineno if is_function else None
+    names = names_read_later(source, line, epoch_line) if source else None
     return {name: x for name, x in variables.items() if name[:2] != "__" and (names is None or name in names)}
+
+
+def module_variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Any other module may read them. What was only defined or imported is left out, since there may be thousands."""
+
+    def is_definition(name: str, value: Any) -> bool:
+        if isinstance(value, type):
+            return value.__name__ == name and value.__module__ != namespace.get("__name__")
+        if type(value) is FunctionType:
+            return value.__name__ == name and not (value.__closure__ or vars(value))
+        return isinstance(value, ModuleType)
+
+    return {name: x for name, x in namespace.items() if name[:2] != "__" and not is_definition(name, x)}
+
+
+def declared_global(namespace: dict[str, Any]) -> set[str]:
+    """The names that the module's functions assign to."""
+    with contextlib.suppress(SyntaxError):
+        tree = ast.parse("".join(linecache.getlines(namespace.get("__file__") or "")))
+        return {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+    return set()
 
 
 @functools.cache

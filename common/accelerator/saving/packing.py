@@ -6,6 +6,7 @@ A node is a tuple that begins with its kind, and None leaves a value as it is:
     ("weight", number)                      a tensor that the checkpoint has already
     ("same as", key)                        an object that is held twice
     ("array", number, device, since)        `since` tells how long the variable has held this very tensor
+    ("bulk", number, is_copy)               a long container of plain data; see bulk.py
     ("converted", node, kind, since)        see conversions.py
     ("module:Class", {name: node}, is_copy) `is_copy`: it has replaced an object that something else holds too
 """
@@ -21,9 +22,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import secrets
-from . import conversions, values
+from . import bulk, conversions, values
 from .checksums import address
-from .snapshot import Key, Snapshot
+from .snapshot import Key, Snapshot, is_long
 from .state import TrainingState, placed_like
 
 Node = tuple[Any, ...] | None
@@ -69,7 +70,21 @@ class Packer:
         if converted := conversions.as_plain(value):
             kind, content = converted
             return "converted", self.node(content, (*key, kind), whole=True), kind, self.held_since(value, key)
-        return self.holder(value, key, whole)
+        return self.in_bulk(value, key) or self.holder(value, key, whole)
+
+    def in_bulk(self, value: Any, key: Key) -> Node:
+        if not (type(value) in (list, dict) and key in self.now.whole and is_long(value)):
+            return None
+        content = bulk.packed(value, ".".join(map(str, key[1:])), set(self.now.identities.values()))
+        if content is None:
+            return None
+        self.tensors.append(content)
+        self.tensor_bytes[key[:2]] += content.nbytes
+        return "bulk", len(self.tensors) - 1, self.is_copy(value, key)
+
+    def is_copy(self, value: Any, key: Key) -> bool:
+        earlier = self.start.identities.get(key, id(value))
+        return earlier != id(value) and self.holders[earlier] > 1
 
     def array(self, value: Any, key: Key) -> Node:
         tensor = value.detach().as_subclass(Tensor) if isinstance(value, Tensor) else torch.tensor(value.copy())
@@ -95,10 +110,12 @@ class Packer:
         before = self.start.signatures.get(key)
         if not (before and before.description == values.description(value) or values.maker_of(kind, self.models)):
             self.lost[key] = value  # unless the script makes it again, and its parts can be put back
-        earlier = self.start.identities.get(key, id(value))
-        is_copy = earlier != id(value) and self.holders[earlier] > 1
         whole |= isinstance(value, values.SEQUENCES) or key in self.now.whole
-        return kind, {name: self.node(part, (*key, name), whole) for name, part in parts.items()}, is_copy
+        return (
+            kind,
+            {name: self.node(part, (*key, name), whole) for name, part in parts.items()},
+            self.is_copy(value, key),
+        )
 
 
 def without_secrets(value: Any, key: Key) -> Any:
@@ -139,6 +156,11 @@ class Builder:
                 return live if values.unwrapped(live) is values.unwrapped(other) else other
             case "array", number, device, since:
                 return self.array(live, self.saved["tensors"][number], device, in_place=since <= self.since)
+            case "bulk", number, is_copy:
+                value = bulk.unpacked(self.saved["tensors"][number])
+                if is_copy or type(live) is not type(value):
+                    return value
+                return values.with_parts(live, value if type(value) is dict else dict(enumerate(value)))
             case "converted", content, kind, since:
                 value = conversions.from_plain(kind, self.value(MISSING, content, (*key, kind)))
                 return refilled(live, value) if since <= self.since else value

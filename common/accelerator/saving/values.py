@@ -11,6 +11,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ LEFT_ALONE = """
     sqlite3 lmdb threading concurrent multiprocessing.pool _pytest
     accelerate.accelerator accelerate.tracking tokenizers transformers.tokenization torch.amp.autocast_mode
 """.split()
+# Our readers' splits cannot change, and the scripts' `Scoring` is to begin afresh.
+LEFT_ALONE += ["common.data", "common.training"]
 
 Parts = dict[Any, Any]
 
@@ -47,6 +50,17 @@ def is_array(value: Any) -> bool:
     if isinstance(value, Tensor):
         return not (value.is_meta or value.is_quantized or nn.parameter.is_lazy(value))
     return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def version_of(value: Any) -> Any:
+    """Of what cannot change by its type, and may be huge: a value that tells it from another. Otherwise None."""
+    if isinstance(value, PurePath):
+        return str(value)
+    kind = kind_of(value)
+    if kind == "datasets.arrow_dataset:Dataset":
+        return value._fingerprint  # private, but it is how `datasets` tells them apart
+    is_table = kind == "pyarrow.lib:Table" or kind.startswith("datasets.table:")
+    return (id(value), value.shape) if is_table else None
 
 
 def is_own_class(kind: type) -> bool:
@@ -94,6 +108,8 @@ def parts_of(value: Any) -> Parts | None:
         return value if all(map(is_scalar, value)) else None
     if isinstance(value, SEQUENCES):
         return dict(enumerate(value))
+    if version_of(value) is not None:
+        return None
     if isinstance(value, type) and is_own_class(value) and not issubclass(value, enum.Enum):
         return {name: each for name, each in vars(value).items() if name[0] != "_" and not hasattr(each, "__get__")}
     if isinstance(value, type | enum.Enum | types.ModuleType | Iterator) or inspect.isroutine(value):
@@ -118,13 +134,9 @@ def parts_of(value: Any) -> Parts | None:
 
 
 def fields_of(value: Any) -> Parts:
-    """A data set or a library's object fills its cache again."""
     state: Any = object.__getstate__(value)
     fields, slots = state if isinstance(state, tuple) else (state, None)
-    fields = (fields or {}) | (slots or {})
-    if hasattr(type(value), "__getitem__") or not (is_own_class(type(value)) or isinstance(value, RECORDS)):
-        return {name: each for name, each in fields.items() if "cache" not in name}
-    return fields
+    return (fields or {}) | (slots or {})
 
 
 def with_parts(value: Any, parts: Parts) -> Any:

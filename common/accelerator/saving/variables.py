@@ -1,9 +1,11 @@
 """The script's own variables, which a checkpoint saves and a resume restores, with nothing handed over.
 
-They are those of the functions that loop over the epochs and over the batches, and of those functions' modules. Each
+They are those of the functions that loop over the epochs and over the batches, and of all the user's own modules. Each
 is a tree (see values.py). Only what differs from its signature at the start is saved.
 """
 
+import inspect
+import os
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,27 +17,37 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .. import code, formats
 from ..console import say
 from ..errors import a_few, refuse_if_any, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import from_main
-from ..settings import CONTINUE
+from ..settings import CONTINUE, Settings
 from . import frames, values
 from .checksums import Checksummer
 from .packing import AT_BATCH_LOOP, AT_START, Builder, Packer
 from .snapshot import Key, Scopes, Snapshot
 from .state import SENT_ALONE, TrainingState, map_tensors
+from .text_files import TextFiles
 
 Saved = dict[str, Any]  # one process's: its scopes, their tensors, and what it could not save
 
 LARGE_BYTES = 10**6
-REMEDY = "Derive each from the epoch or from accelerator.updates in every epoch, or give it a state_dict."
+REMEDY = "Derive each from the epoch or from accelerator.updates in every epoch, or give it a state_dict. "
+REMEDY += "If training does not depend on it, pass it to accelerator.ignore."
 
 
 class Variables:
-    def __init__(self, state: TrainingState, loaders: Sequence[DataLoader], may_be_lost: bool) -> None:
+    def __init__(
+        self, state: TrainingState, loaders: Sequence[DataLoader], settings: Settings, folder: Path, ignored: list[Any]
+    ) -> None:
         self.state = state
-        self.may_be_lost = may_be_lost
+        self.may_be_lost = bool(settings.continued)
+        self.script = str(settings.script)
+        self.ignored = ignored  # the script may add to it at any time
+        self.text_files = TextFiles(folder)
+        self.restored_scopes: set[str] = set()
+        self.known_scopes: set[str] = set()  # those of modules that `start` has
         self.epoch_frames: dict[FrameType, int] = {}  # with the line of the loop
         self.batch_frames: list[FrameType] = []
         self.in_batch_loop = False
@@ -51,26 +63,50 @@ class Variables:
         self.handed_over = {id(each): each for each in handed_over if each is not None}
         self.start = self.at_batch_loop = Snapshot({}, set(), [], None)
 
-    def frames_by_scope(self) -> dict[str, FrameType]:
-        found: dict[str, FrameType] = {}
-        for frame in *self.epoch_frames, *self.batch_frames:
-            found.setdefault(f"the module of {Path(frame.f_code.co_filename).name}", frame)
-            if frame.f_code.co_name != "<module>":
-                found[frame.f_code.co_qualname] = frame
-        return found
+    def functions(self) -> dict[str, FrameType]:
+        looping = (*self.epoch_frames, *self.batch_frames)
+        return {each.f_code.co_qualname: each for each in looping if each.f_code.co_flags & inspect.CO_NEWLOCALS}
+
+    def modules(self) -> dict[str, dict[str, Any]]:
+        """Their globals, by scope. The script's is the same under any file name."""
+        own = (
+            module for name, module in code.own_modules().items() if not any(module is each for each in self.ignored)
+        )
+        namespaces = [*map(vars, own), *(frame.f_globals for frame in (*self.epoch_frames, *self.batch_frames))]
+        return {self.scope_of(each): each for each in namespaces}
+
+    def scope_of(self, namespace: dict[str, Any]) -> str:
+        if os.path.abspath(namespace.get("__file__") or "") == self.script:
+            return formats.SCRIPT_SCOPE
+        return formats.module_scope(namespace.get("__name__", ""))
 
     def scopes(self) -> Scopes:
-        return {
-            scope: frames.lasting_variables(frame, scope.startswith("the module"), self.epoch_frames.get(frame, 0))
-            for scope, frame in self.frames_by_scope().items()
-        }
+        scopes = {scope: frames.module_variables(namespace) for scope, namespace in self.modules().items()}
+        functions = self.functions()
+        for frame in reversed([*self.epoch_frames, *self.batch_frames]):
+            if not frame.f_code.co_flags & inspect.CO_NEWLOCALS:
+                scopes[self.scope_of(frame.f_globals)] = self.variables_of(frame)
+        return scopes | {scope: self.variables_of(frame) for scope, frame in functions.items()}
+
+    def variables_of(self, frame: FrameType) -> dict[str, Any]:
+        return frames.lasting_variables(frame, self.epoch_frames.get(frame, 0))
 
     def saved_tensors(self) -> list[Tensor]:
         weights = (each for module in self.state.modules for each in module.state_dict().values())
         return [each for each in (*self.state.parameters(), *weights) if isinstance(each, Tensor)]
 
     def snapshot(self, is_first: bool = False) -> Snapshot:
-        return Snapshot(self.scopes(), set(self.handed_over), self.saved_tensors(), None if is_first else self.start)
+        left_alone = {*self.handed_over, *map(id, self.ignored)}
+        now = Snapshot(self.scopes(), left_alone, self.saved_tensors(), None if is_first else self.start)
+        modules = self.modules()
+        for scope in () if is_first else modules.keys() - self.known_scopes:
+            # Imported within the loop. What its functions assign to, they may have changed already.
+            assigned = frames.declared_global(modules[scope])
+            of_module = {key: each for key, each in now.signatures.items() if key[0] == scope}
+            self.start.signatures |= of_module
+            self.changed.update(key for key in of_module if key[1] in assigned)
+        self.known_scopes.update(modules)
+        return now
 
     def note_changes(self, now: Snapshot) -> None:
         self.changed.update(key for key, each in now.signatures.items() if self.start.signatures.get(key) != each)
@@ -88,10 +124,11 @@ class Variables:
 
     def begin_batches(self, is_resumed: bool) -> None:
         """The code before this loop has run again, if the checkpoint is from within the epoch."""
-        known = self.frames_by_scope().keys()
+        functions = set(self.functions())
         self.batch_frames = frames.own_frames(until=self.epoch_frames)
         self.in_batch_loop = True
         self.at_batch_loop = now = self.snapshot()
+        known = functions | self.known_scopes
         # A function that is called for each epoch begins anew.
         lasting = {key: each for key, each in self.start.signatures.items() if key[0] in known}
         self.start.signatures = lasting | {key: each for key, each in now.signatures.items() if key[0] not in known}
@@ -119,6 +156,7 @@ class Variables:
             "scopes": scopes,
             "tensors": packer.tensors,
             "device": self.state.device.type,
+            "text_files": self.text_files.capture(),
             "lost": {key: (values.description(value), now.checksum(value)) for key, value in lost.items()},
         }
 
@@ -156,18 +194,22 @@ class Variables:
         if not self.stored:
             return
         builder = Builder(self.state, self.stored, self.saved_tensors(), since)
-        frames_by_scope = self.frames_by_scope()
+        modules = self.modules()
+        functions = self.functions()
         for scope, named in self.scopes().items():
             restored = builder.parts(named, self.stored["scopes"].get(scope, {}), (scope,))
-            if scope.startswith("the module"):
-                frames_by_scope[scope].f_globals.update(restored)
+            if scope in functions:
+                frames.write_locals(functions[scope], restored)
             else:
-                frames.write_locals(frames_by_scope[scope], restored)
+                modules[scope].update(restored)
+        self.restored_scopes.update(modules)
+        self.text_files.restore(self.stored["text_files"])
 
     def require_restored(self, is_mid_epoch: bool) -> None:
         if not self.stored:
             return
         problems = self.still_lost(self.stored["lost"], is_mid_epoch) if self.stored["lost"] else []
+        problems += self.not_imported(self.stored["scopes"])
         problems = sorted({problem for theirs in exchange(problems) for problem in theirs})
         if problems and self.may_be_lost:
             return warn_once(f"going on, although these variables are not restored: {a_few(problems)}.")
@@ -176,6 +218,15 @@ class Variables:
             f"training had changed these variables, and they cannot be restored. {REMEDY} Then go on by setting "
             f"{CONTINUE} to the run's folder:",
         )
+
+    def not_imported(self, stored: dict[str, dict[str, Any]]) -> list[str]:
+        absent = [scope for scope in stored.keys() - self.restored_scopes if scope.startswith(formats.module_scope(""))]
+        ignored = {formats.module_scope(each.__name__) for each in self.ignored if inspect.ismodule(each)}
+        return [
+            f"{name} (in {scope}, which must be imported before the loop)"
+            for scope in set(absent) - ignored
+            for name in stored[scope]
+        ]
 
     def still_lost(self, lost: dict[Key, tuple[str, int | None]], is_mid_epoch: bool) -> list[str]:
         """The script may have made one again as it was, or have made the next epoch's in its place."""
@@ -187,7 +238,10 @@ class Variables:
                 continue
             value = scopes[key[0]][key[1]]
             for name in key[2:]:
-                value = (now.parts_of(values.unwrapped(value)) or {}).get(name)
+                if not now.is_left_alone(value):
+                    value = (now.parts_of(values.unwrapped(value)) or {}).get(name)
+            if now.is_left_alone(value):
+                continue
             is_as_it_was = values.description(value) == description and checksum in (None, now.checksum(value))
             is_new = value is not None and self.start.identities.get(key) != id(value)
             # What begins as None may be made only once, and so would have kept its state.
