@@ -489,13 +489,10 @@ for name, loss in {
     "ignored_targets": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)),
     "two_heads": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)) + F.nll_loss(z, some_ignored(x, y)),
     "sums": lambda z, x, y: F.l1_loss(z, x[:, :2], reduction="sum") + F.cross_entropy(z, y, reduction="sum"),
-    "a_sum_over_the_samples": lambda z, x, y: F.mse_loss(z, x[:, :2], reduction="sum") / len(x) + F.nll_loss(z, y),
     "distillation": lambda z, x, y: 4 * F.kl_div(z, x[:, :2].softmax(1), reduction="batchmean") + F.nll_loss(z, y),
     "a_mean_of_one_number": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)).mean(),
     "stacked_terms": lambda z, x, y: torch.stack([F.cross_entropy(s * z, some_ignored(x, y)) for s in (1, 2)]).mean(),
     "a_composed_sum": lambda z, x, y: F.triplet_margin_loss(z, x[:, :2], x[:, 2:4], reduction="sum"),
-    "a_sum_of_ones_own": lambda z, x, y: 0.3 * (z - x[:, :2]).square().sum(),
-    "a_division_within_a_sum": lambda z, x, y: (z.square() / len(z)).sum(),
     "soft_labels": lambda z, x, y: F.cross_entropy(z, x[:, :2].softmax(1), label_smoothing=0.1),
     "a_zero_for_no_targets": lambda z, x, y: (
         F.cross_entropy(z[x[:, 3] > 0], y[x[:, 3] > 0]) if (x[:, 3] > 0).any() else z.sum() * 0

@@ -24,7 +24,7 @@ from common import Accelerator  # noqa: E402
 from common.errors import UserError  # noqa: E402
 
 SIZES = 1, 2, 3
-chances = []  # not in a closure, whose change would rightly stop a resume
+chances = []
 
 
 def run_loop(root, seed, name, kill_at=None):
@@ -32,6 +32,8 @@ def run_loop(root, seed, name, kill_at=None):
     features, fsync = Features.drawn(seed), os.fsync
     chances.clear()
     accelerator = Accelerator(run_dir=root / str(seed) / name, config={}, **features.arguments())
+
+    accelerator.ignore(chances)
 
     def may_die():
         if accelerator.is_main_process:

@@ -5,12 +5,14 @@ The same code runs under `common.Accelerator` and under `Plain`, which is PyTorc
 
 import dataclasses
 import datetime
+import io
 import itertools
 import math
 import random
 import sys
-from pathlib import Path
+import zlib
 
+import elsewhere
 import numpy as np
 import pandas as pd
 import torch
@@ -23,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 FAULTS = {
     "hidden_counter": {},
     "schedule_times_processes": {"scheduler": "update"},
-    "ema_in_each_micro_batch": {"ema": True, "micro_batch": 2},
+    "ema_in_each_micro_batch": {"ema": True, "micro_batch": 2, "ending": "epochs"},
     "own_mean_over_tokens": {"loss": "tokens"},
     "own_sum": {"loss": "sum"},
     "own_sum_under_bitwise": {"loss": "sum", "bitwise": True, "micro_batch": 2},
@@ -31,7 +33,7 @@ FAULTS = {
     "contrastive_under_bitwise": {"loss": "mean", "bitwise": True, "micro_batch": 3},
     "ungathered_score": {},
     "printed_score": {},
-    "written_score": {},
+    "rate_from_the_loops_count": {"micro_batch": 2, "scheduler": None, "ending": "epochs"},
     "mixing_collate": {},
 }
 
@@ -62,6 +64,9 @@ class Features:
     counts: bool  # its loss follows a counter of its own
     spelling: str  # of its loss
     journal: str | None  # a large or unusual variable, of which each epoch changes a little
+    keeps: str | None  # where its counter lies, if not in a variable of the loop's
+    writes: bool  # a text file that it holds open
+    sets_rate: bool  # by hand, from the step
     fault: str | None = None
 
     @classmethod
@@ -85,18 +90,23 @@ class Features:
             peek=pick([None, None, "before", "opening", "body"]),
             evaluate_every=pick([None, 3, 4]),
             training_accuracy=pick([False, True]),
-            ending=pick(["epochs", "epochs", "max_updates", "break batches", "break epochs", "break both"]),
+            ending=pick(["epochs", "epochs", "max_updates", "break batches", "break epochs", "break both", "islice"]),
             save_every=pick([None, 1, 2, 5]),
             registers=pick([False, False, True]),
             tells_reduction=pick([False, False, True]),
             counts=pick([False, True]),
-            spelling=pick(["torch's", "torch's", "own", "mean of one", "stacked", "penalty", "zero term"]),
-            journal=pick([None, "list", "array", "frame", "grown frame", "dates"]),
+            spelling=pick(["torch's", "torch's", "own", "mean of one", "stacked", "penalty", "zero term", "scaled"]),
+            journal=pick([None, "list", "array", "frame", "grown frame", "dates", "history"]),
+            keeps=pick([None, "module", "cache"]),
+            writes=pick([False, True]),
+            sets_rate=pick([False, False, True]),
             fault=fault,
         )
         features = dataclasses.replace(features, **FAULTS.get(fault, {}))
         features.bitwise &= features.micro_batch is not None
-        if features.order == "generator" and (features.peek or features.ending == "break batches"):
+        if features.ending == "islice":  # it counts micro-batches
+            features.micro_batch, features.bitwise, features.accumulation = None, False, 1
+        if features.order == "generator" and (features.peek or features.ending in ("break batches", "islice")):
             features.order = "by epoch"  # we draw an order to its end, and plain PyTorch only as far as it is read
         return features
 
@@ -226,13 +236,17 @@ def backward(features, accelerator, net, logits, targets, factor):
     fault = features.fault or ""
     if fault.startswith("own_"):
         each = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
-        loss = each.mean() * each.numel() / (1 if "sum" in fault else (targets >= 0).sum().item())  # as no graph shows
+        loss = (
+            each.mean() * (0.5 * each.numel() + 0.01) / (1 if "sum" in fault else (targets >= 0).sum().item())
+        )  # as no graph shows
     elif fault.startswith("contrastive"):
         loss = F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
     if fault.startswith(("own_", "contrastive")):
         accelerator.backward(loss)
         return loss
     count = None
+    # A sum that is divided or scaled cannot say what it is.
+    is_asked = (features.spelling, features.loss) in [("own", "mean"), ("scaled", "sum")]
     if features.loss == "tokens":
         count = (targets >= 0).sum()
         loss = F.cross_entropy(logits.transpose(1, 2), targets, label_smoothing=0.1 * features.ema)
@@ -245,8 +259,8 @@ def backward(features, accelerator, net, logits, targets, factor):
         loss = loss if features.loss == "sum" else loss / len(targets)
     else:
         loss = F.cross_entropy(factor * logits[:, 0], targets[:, 0], reduction=features.loss)
-    loss = respelt(features, loss if count is None else factor * loss, net, logits)
-    if features.tells_reduction:
+    loss = respelt(features, loss if count is None else 1.01 * factor * loss, net, logits)
+    if features.tells_reduction or is_asked:
         accelerator.backward(loss, count=count, reduction="sum" if features.loss == "sum" else "mean")
     elif isinstance(accelerator, Plain) and count is not None:
         accelerator.backward(loss, per_sample=count / len(targets))
@@ -258,6 +272,8 @@ def backward(features, accelerator, net, logits, targets, factor):
 def respelt(features, loss, net, logits):
     if features.spelling == "mean of one":
         return loss.mean()
+    if features.spelling == "scaled":
+        return 0.25 * loss
     if features.spelling == "stacked":
         return torch.stack([0.25 * loss, 0.75 * loss]).sum() if features.loss != "sum" else torch.stack([loss]).sum()
     if features.spelling == "penalty" and features.loss != "sum":
@@ -265,15 +281,30 @@ def respelt(features, loss, net, logits):
     return loss + 0 * logits.sum() if features.spelling == "zero term" else loss
 
 
+class History:
+    def __init__(self):
+        self.rows = []
+
+
+class Bank:
+    def __init__(self):
+        self.cache = [0]
+
+    def __getitem__(self, index):
+        return self.cache[index]
+
+
 def new_journal(kind):
     if kind in ("frame", "grown frame"):
         return pd.DataFrame({"score": np.zeros(5000 * (kind == "frame"))})
-    return {"list": [0.0] * 5000, "array": np.zeros(10**6), "dates": {}, None: None}[kind]
+    return {"list": [0.0] * 5000, "array": np.zeros(10**6), "dates": {}, "history": History(), None: None}[kind]
 
 
 def note(journal, epoch, score):
     if isinstance(journal, pd.DataFrame):
         journal.loc[1001 + epoch] = [score]
+    elif isinstance(journal, History):
+        journal.rows += [{"epoch": epoch, "score": score} for _ in range(700)]
     elif isinstance(journal, dict):
         journal[epoch] = datetime.timedelta(seconds=score), datetime.date(2000, 1, 1 + epoch)
     elif journal is not None:
@@ -281,6 +312,8 @@ def note(journal, epoch, score):
 
 
 def total_of(journal):
+    if isinstance(journal, History):
+        return sum(row["score"] for row in journal.rows)
     if isinstance(journal, dict):
         return sum(duration.total_seconds() + date.day for duration, date in journal.values())
     return 0.0 if journal is None else float(np.asarray(journal).sum())
@@ -309,13 +342,14 @@ def evaluate(features, accelerator, model, loader):
     own = 0
     for inputs, targets in loader:
         each = F.cross_entropy(model(inputs)[:, 0], targets[:, 0], reduction="none")
-        losses.append(each if features.fault == "ungathered_score" else accelerator.gather_for_metrics(each))
+        losses.append(
+            each if features.fault in ("ungathered_score", "printed_score") else accelerator.gather_for_metrics(each)
+        )
         own += (each < 0.7).sum().item()
     model.train()
     if features.fault == "printed_score":
         accelerator.print(f"accuracy: {own / 13:.3f}")
-    if features.fault == "written_score" and accelerator.is_main_process:
-        Path("accuracy.txt").write_text(f"{own}\n")
+        return 0.0
     return torch.cat(losses).mean().item()
 
 
@@ -340,7 +374,9 @@ def train(features, accelerator, may_die=lambda: None):
         accelerator.register_for_checkpointing(held, ema)
     per_epoch = math.ceil(len(loader) / features.accumulation)
     budget = 2 * per_epoch + (per_epoch + 1) // 2
-    counter = 0
+    counter = elsewhere.counter = 0
+    bank = Bank()
+    text = io.StringIO() if plain or not features.writes else open_text_file(accelerator)
     journal = new_journal(features.journal)
     hidden = itertools.count().__next__
     if features.peek == "before":
@@ -356,13 +392,20 @@ def train(features, accelerator, may_die=lambda: None):
         if features.freezing:
             net[0].requires_grad_(epoch != 1)
         held["right"] = held["seen"] = 0
-        for inputs, targets in accelerator.batches(loader) if plain else loader:
+        batches = accelerator.batches(loader) if plain else loader
+        for inputs, targets in itertools.islice(batches, 4) if features.ending == "islice" else batches:
+            if features.sets_rate and features.scheduler is None:
+                optimizers[0].param_groups[0]["lr"] = 0.03 / (1 + accelerator.updates / 8)
+            if fault == "rate_from_the_loops_count":
+                optimizers[0].param_groups[0]["lr"] *= 0.99
             # Our accelerator takes these calls in every micro-batch, and plain PyTorch only in an update's last.
             acts = accelerator.sync_gradients or not plain
             if acts and "before" in features.zeroing:
                 zero_gradients(features, model, optimizers)
             logits = model(inputs)
-            loss = backward(features, accelerator, net, logits, targets, 1 + counter / 32)
+            loss = backward(
+                features, accelerator, net, logits, targets, 1 + (counter + elsewhere.counter + bank[0]) / 32
+            )
             may_die()
             if features.training_accuracy:
                 with torch.no_grad():
@@ -384,7 +427,10 @@ def train(features, accelerator, may_die=lambda: None):
                     ema[name].lerp_(each.detach(), 0.1)
             if not accelerator.sync_gradients:
                 continue
-            counter = hidden() if fault == "hidden_counter" else counter + features.counts
+            counter = hidden() if fault == "hidden_counter" else counter + (features.counts and not features.keeps)
+            elsewhere.counter += features.counts and features.keeps == "module"
+            bank.cache[0] += features.counts and features.keeps == "cache"
+            print(accelerator.updates, file=text)
             if features.optimizers == "slow" and accelerator.updates % 3 == 0:
                 optimizers[1].step()
                 optimizers[1].zero_grad()
@@ -412,6 +458,7 @@ def train(features, accelerator, may_die=lambda: None):
         if features.ending == "break epochs" and epoch == 2:
             break
     may_die()
+    accelerator.log({"ema": sum(each.sum().item() for each in ema.values())})
     accelerator.log({"best": held["best"], "mean": sum(history) / max(1, len(history))})
     accelerator.end_training()
     rates = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
@@ -420,10 +467,21 @@ def train(features, accelerator, may_die=lambda: None):
         "ema": ema,
         "held": held,
         "journal": total_of(journal),
+        "text": written(text) if features.writes else 0,
         "rates": rates,
         "updates": accelerator.updates,
         "epoch": epoch,
     }
+
+
+def open_text_file(accelerator):
+    return open(accelerator.run_dir.with_name(f"{accelerator.run_dir.name}-{accelerator.process_index}.txt"), "w+")
+
+
+def written(text):
+    with text:
+        text.seek(0)
+        return zlib.crc32(text.read().encode())
 
 
 def accelerator_has_stepped(accelerator):
