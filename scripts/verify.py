@@ -2,8 +2,8 @@
 
 python scripts/verify.py scripts/template.py --epochs 2
 
-It runs the script several times, on the CPU and in temporary folders, and compares the outcomes: on two and three
-processes against one that takes each batch whole, killed and unbroken, and once more when finished.
+It runs the script several times, on the CPU and in temporary folders, and compares what the run logs and saves: on two
+and three processes against one that takes each batch whole, killed and unbroken, and once more when finished.
 """
 
 import argparse

@@ -10,7 +10,6 @@ from .processes import machine  # noqa: F401  (notes the launcher's process id, 
 
 EXPORTS = {
     "accelerator": ["Accelerator"],
-    "batches.data_sketch": ["repeats_itself"],
     "console": ["Progress", "cell", "say", "table"],
     "display.report": ["as_png", "draw_report"],
     "display.summary": ["score_lines"],
@@ -19,7 +18,7 @@ EXPORTS = {
     "processes.launch": ["join_processes", "local_processes", "tune_gpus"],
     "processes.machine": ["available_cores", "bfloat16_hint", "processor_has"],
     "processes.workers": ["end_with_parent", "obey_only_parent"],
-    "code": ["edited", "is_own_file"],
+    "code": ["edited"],
     "record.lookup": ["is_other_command", "named_run", "with_continued_folder"],
     "record.merging": ["is_timing"],
     "record.metrics_log": ["UNTIMED_STEPS", "Scores"],
@@ -30,7 +29,7 @@ EXPORTS = {
     "files": ["as_json", "checksum", "read_json", "write_whole", "writing"],
     "saving.lock": ["Lock"],
     "saving.precision": ["as_saved", "full_float32"],
-    "saving.values": ["is_own_class", "parts_of"],
+    "saving.variables": ["saved_values"],
     "settings": ["CONTINUE", "Settings"],
 }
 

@@ -373,7 +373,6 @@ class Accelerator(accelerate.Accelerator):
                 "gather_for_metrics was called outside a loop over a prepared loader, where nothing tells which "
                 "samples the values belong to. Call it inside the loop, on each batch's values."
             )
-        notify("gathered", value=value)
         return value
 
     @property
@@ -385,9 +384,7 @@ class Accelerator(accelerate.Accelerator):
         if self._evaluations.stack or self._in_step:
             return self.gather_for_metrics(tensor)
         self._refuse_padded(tensor)
-        gathered = super().gather(tensor)
-        notify("gathered", value=gathered)
-        return gathered
+        return super().gather(tensor)
 
     def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         self._refuse_padded(tensor)
@@ -420,7 +417,6 @@ class Accelerator(accelerate.Accelerator):
         run = self._run
         if run and run.epoch.repeats_opening:
             return
-        notify("logged", values=values, split=split)
         shown = {name: secrets.hidden_aloud(each, str(name), f"the logged '{name}'") for name, each in values.items()}
         if run:
             run.record.note_scores(split, values)
@@ -431,9 +427,11 @@ class Accelerator(accelerate.Accelerator):
     def _add_row(self, values: Row, split: str) -> None:
         run = self._run
         named = {f"logged_{name}" if name in ("step", "split") else name: each for name, each in values.items()}
-        row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | plain(named)
+        written = plain(named)
+        row = {"step": self.updates, "epoch": run.epoch.number if run else 0, "split": split} | written
         step = None if not run or self._evaluations.latest else run.steps.micro_step
         own_samples = step.micro_batch.slice.unique if step else None
+        notify("logged", row=written, split=split)
         logged = Logged(row, self._prepared.pending.latest_loss, own_samples)
         if not (self._prepared.pending.add_row(logged) and self.is_main_process):
             return

@@ -1,9 +1,12 @@
 """The three checks of verify.py: which trials each one runs, and its verdict."""
 
+import functools
 import gc
+import itertools
 import signal
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 # The trials are forked from this process, so they need not import these again.
@@ -16,7 +19,7 @@ from common.errors import UserError
 from . import files, findings
 from .findings import Finding
 from .lockstep import SIZES, Lockstep
-from .tracing import Orders, StepId, Trace
+from .tracing import KILL_NOTE, Orders, StepId, Trace
 from .trials import Launch, Script, run_together
 
 
@@ -27,6 +30,7 @@ class Trials:
         self.script = script
         self.scratch = script.scratch
         self.opened: set[str] = set()
+        self.whole: Launch | None = None  # the unbroken one
 
     def run(self, doing: str, folder: str, processes: int, orders: Orders | None = None) -> Launch:
         trial = Launch(self.script, self.scratch / folder, processes, orders or Orders())
@@ -41,6 +45,20 @@ class Trials:
         trials[1].fresh_rank = 1
         self.launch("running on 2 and 3 processes, in lockstep with one that takes each batch whole", *trials)
         return trials
+
+    @functools.cached_property
+    def unsteady(self) -> set[str]:
+        """The names of timings. It takes a second unbroken run, so it waits until a value has differed."""
+        assert self.whole
+        orders = Orders(pause_at=places_to_kill(self.whole.trace)[0])
+        again = self.run("running unbroken again, to set timings aside", "again", self.whole.processes, orders)
+        return set() if again.failure else findings.unsteady(self.whole.trace, again.trace)
+
+    def proven(self, found: Iterable[Finding]) -> list[str]:
+        """All that is no logged value or variable, and the first of those that is no timing."""
+        found = list(found)
+        steady = (each.text for each in found if each.name and findings.without_places(each.name) not in self.unsteady)
+        return [each.text for each in found if not each.name] + list(itertools.islice(steady, 1))
 
     def launch(self, doing: str, *trials: Launch) -> None:
         print(f"… {doing}", file=sys.stderr, flush=True)
@@ -63,29 +81,23 @@ def incomplete(trial: Launch) -> str:
     return ""
 
 
-def check_sizes(trials: Trials) -> tuple[list[Finding], list[Launch]]:
-    """Also returns the trials that have ended well, from the fewest processes to the most."""
-    one, *others = trials.in_lockstep()
-    if one.failure:
-        raise UserError(f"on one process, {trials.script.file} {one.failure}")
-    found: list[Finding] = []
+def check_sizes(trials: Trials, one: Launch, others: list[Launch]) -> list[str]:
+    """Of the first trial that differs, since the next would mostly repeat it."""
     for several in others:
         if several.failure:
-            causes = [] if "ERROR:" in several.failure else [findings.SMALL_MICRO_BATCH]
-            found.append(Finding(f"on {several.processes} processes, it {several.failure}", causes))
-        else:
-            found += findings.between_sizes(one.trace, several.traces)
-    # The second trial mostly repeats the first.
-    by_cause = {tuple(finding.causes): finding for finding in reversed(found)}
-    return list(by_cause.values())[::-1], [one, *(each for each in others if not each.failure)]
+            return [f"on {several.processes} processes, it {several.failure}"]
+        if found := trials.proven(findings.between_sizes(one.trace, several.traces)):
+            return found
+    return []
 
 
-def check_bytes(trials: Trials, whole: Launch) -> list[Finding]:
+def check_bytes(trials: Trials, whole: Launch) -> list[str]:
     """With its noise, which the lockstep has set aside."""
     alone = trials.run("running on one process, for bitwise's bytes", "alone", 1)
     if alone.failure:
-        return [Finding(f"on one process, it {alone.failure}", [])]
-    return list(findings.other_bytes(alone.trace, whole.trace))
+        return [f"on one process, it {alone.failure}"]
+    found = findings.other_weights(alone.trace, whole.trace)
+    return [f"under bitwise, {each.text} on one process than on several" for each in found]
 
 
 def batchnorm_note(trials: list[Launch]) -> str:
@@ -107,40 +119,35 @@ def places_to_kill(whole: Trace) -> tuple[StepId | None, StepId | None]:
     return within, epochs[-2][-1] if len(epochs) > 1 else None
 
 
-def check_kill(trials: Trials, whole: Launch, place: StepId, where: str) -> list[Finding]:
-    where = f"at step {place.step}, {where}"
-    killed = trials.run(f"killing it {where}", where, whole.processes, Orders(kill_at=place))
-    if not killed.failure.startswith("ended with status -9"):
-        return [Finding(f"it could not be killed {where}. It {killed.failure or 'never got there'}", [])]
-    resumed = trials.run("resuming", where, whole.processes, Orders(after_downtime=True))
+def check_kill(trials: Trials, whole: Launch, place: StepId, where: str) -> list[str] | None:
+    """None if the run takes no checkpoint from there on."""
+    killed = trials.run(f"killing it at step {place.step}, {where}", where, whole.processes, Orders(kill_at=place))
+    if not (note := next(killed.folder.glob(f"{KILL_NOTE}-*"), None)):
+        return [f"before its kill at step {place.step}, it {killed.failure}"] if killed.failure else None
+    place = place._replace(step=int(note.name.rpartition("-")[2]))
+    when = f"killed at step {place.step}"
+    resumed = trials.run("resuming", where, whole.processes)
     if resumed.failure:
-        return [Finding(f"killed {where}, the next launch {resumed.failure}", [findings.UNSAVED])]
+        return [f"{when}, the next launch {resumed.failure}"]
     if len(resumed.trace.runs) <= place.run or resumed.trace.runs[place.run]["resumed from"] != place.step:
-        causes = ["a config or a run_dir that differs each time, as by the time of day."]
-        return [Finding(f"killed {where}, the next launch did not resume there", causes)]
-    found = findings.after_kill(whole.traces, resumed.traces, place)
-    return [Finding(f"killed {where}: {text}", causes) for text, causes in found]
+        return [f"{when}, the next launch did not resume there"]
+    return [f"{when}: {text}" for text in trials.proven(findings.after_kill(whole.trace, resumed.trace, place))]
 
 
-def check_rerun(trials: Trials, whole: Launch) -> list[Finding]:
+def check_rerun(trials: Trials, whole: Launch) -> list[str]:
     again = trials.run("running the finished run again", whole.folder.name, whole.processes)
     if again.failure:
-        return [Finding(f"it {again.failure}", [findings.AFTER_LOOP])]
-    return list(findings.after_rerun(whole.trace, again.trace))
+        return [f"it {again.failure}"]
+    return [each.text for each in findings.after_rerun(whole.trace, again.trace)]
 
 
-def print_verdict(guarantee: str, found: list[Finding], unchecked: str = "") -> bool:
+def print_verdict(guarantee: str, found: list[str], unchecked: str = "") -> bool:
     if found:
         print(f"FAILS  {guarantee}")
     else:
         print(f"UNCHECKED  {guarantee}: {unchecked}" if unchecked else f"holds  {guarantee}")
-    explained = set()
-    for text, causes in found:
+    for text in found:
         print(f"       {text[0].upper()}{text[1:]}")
-        for cause in causes:
-            if cause not in explained:
-                print(f"         Likely cause: {cause}")
-        explained.update(causes)
     sys.stdout.flush()
     return not (found or unchecked)
 
@@ -151,25 +158,34 @@ def check_all(trials: Trials) -> bool:
         raise UserError(f"{trials.script.file} {scout.failure or 'makes no common.Accelerator.'}")
     trials.script.run_dir = scout.trace.run_dir
 
-    found, sizes = check_sizes(trials)
-    whole = trials.run("running unbroken", "whole", sizes[-1].processes)
-    if not (whole.failure or found) and whole.trace.runs[-1]["bitwise"]:
-        found = check_bytes(trials, whole)
-    verdicts = [print_verdict("the same result on 1, 2 and 3 processes", found)]
+    one, *others = trials.in_lockstep()
+    if one.failure:
+        raise UserError(f"on one process, {trials.script.file} {one.failure}")
+    sizes = [one, *(each for each in others if not each.failure)]
+    trials.whole = whole = trials.run("running unbroken", "whole", sizes[-1].processes)
     if whole.failure:
         raise UserError(f"{trials.script.file} {whole.failure}")
-    if "batchnorm" in whole.trace.signs:
+
+    found = check_sizes(trials, one, others)
+    if not found and whole.trace.runs[-1]["bitwise"]:
+        found = check_bytes(trials, whole)
+    verdicts = [print_verdict("the same result on 1, 2 and 3 processes", found)]
+    if whole.trace.has_batchnorm:
         print(batchnorm_note(sizes))
 
     within, between = places_to_kill(whole.trace)
-    found = check_kill(trials, whole, within, "within an epoch") if within else []
-    found += check_kill(trials, whole, between, "at an epoch's end") if between else []
-    unchecked = "" if within and between else "give it flags for two epochs or more, of two steps or more."
+    places = {"within an epoch": within, "at an epoch's end": between}
+    kills = [check_kill(trials, whole, place, where) if place else None for where, place in places.items()]
+    found = [text for texts in kills for text in texts or ()]
+    unchecked = "give it flags for two epochs or more, of two steps or more." if None in kills else ""
     verdicts.append(
         print_verdict("the same bytes after a kill, within an epoch and at an epoch's end", found, unchecked)
     )
 
     verdicts.append(print_verdict("the same weights when the finished run is run again", check_rerun(trials, whole)))
+    print("This covers what the run logs and saves, and not what the script only prints or writes itself.")
+    if not all(verdicts):
+        print("docs/verify.md has a table of causes.")
     return all(verdicts)
 
 

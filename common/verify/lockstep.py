@@ -26,7 +26,6 @@ class Lockstep:
     steps: int = 0
     largest_gradient: float = 0.0  # near a minimum the samples' gradients cancel, but their rounding does not
     findings: dict[str, str] = field(default_factory=dict)  # the first of each kind
-    ratio: float = 1.0  # of the leader's first other gradient to the follower's
 
     def leave(self) -> None:
         (self.folder / f"{self.processes} left").touch()
@@ -46,12 +45,11 @@ class Lockstep:
         self.steps += 1
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if self.processes == 1:
-            return self.lead(optimizer, parameters)
-        file = self.file(self.steps, self.processes, rank)
-        if not self.wait_for(1, file.exists):
+            weights = [each.data for each in parameters]
+            return self.lead([settings_of(optimizer), weights, [each.grad for each in parameters]])
+        if not isinstance(leaders := self.follow(rank), list):
             return
-        settings, weights, gradients = torch.load(file, weights_only=True, mmap=True)
-        file.unlink()
+        settings, weights, gradients = leaders
         if [each.shape for each in weights] != [each.shape for each in parameters]:
             self.findings.setdefault("order", f"in step {step}, another optimizer steps")
             return
@@ -64,18 +62,35 @@ class Lockstep:
             gap = relative_gap(parameter.grad, gradient, tolerance, floor=0.1 * self.largest_gradient)
             if gap and "gradient" not in self.findings:
                 self.findings["gradient"] = f"in step {step}, the gradient of {name} differs by {gap}"
-                self.ratio = norm(gradient) / (norm(parameter.grad) or math.inf)
             parameter.data.copy_(weight)
             if parameter.grad is None or gradient is None or gradient.is_sparse:
                 parameter.grad = None if gradient is None else gradient.clone()
             else:
                 parameter.grad.copy_(gradient)
 
-    def lead(self, optimizer: Any, parameters: list[Tensor]) -> None:
+    def at_end(self, weights: dict[str, Tensor], rank: int, tolerance: float) -> None:
+        """Also those that no optimizer steps, as an average's."""
+        self.steps += 1
+        if self.processes == 1:
+            return self.lead(weights)
+        if not isinstance(leaders := self.follow(rank), dict):
+            return
+        for name in (name for name in weights if name in leaders and weights[name].is_floating_point()):
+            if gap := relative_gap(weights[name], leaders[name], tolerance, floor=1e-3):
+                self.findings.setdefault("weights", f"in the end, {name} differs by {gap}")
+
+    def follow(self, rank: int) -> Any:
+        """What the leader has left for this step, or None if it has ended."""
+        file = self.file(self.steps, self.processes, rank)
+        if not self.wait_for(1, file.exists):
+            return None
+        leaders = torch.load(file, weights_only=True, mmap=True)
+        file.unlink()
+        return leaders
+
+    def lead(self, content: Any) -> None:
         whole = self.folder / "whole"
-        torch.save(
-            [settings_of(optimizer), [each.data for each in parameters], [each.grad for each in parameters]], whole
-        )
+        torch.save(content, whole)
         for size in SIZES:
             earlier = [self.file(self.steps - 2, size, rank) for rank in range(size)]
             if self.wait_for(size, lambda earlier=earlier: not any(each.exists() for each in earlier)):

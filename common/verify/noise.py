@@ -37,7 +37,6 @@ class SameNoise(TorchDispatchMode):
         super().__init__()
         self.samples = 0  # in the current micro-batch
         self.draws = 0
-        self.squares: set[tuple[int, int]] = set()  # the samples, and the side of a square matrix in their step
 
     def begin(self, samples: int) -> None:
         self.samples = samples
@@ -49,8 +48,6 @@ class SameNoise(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if not (self.samples and isinstance(result, Tensor)):
             return result
-        if result.ndim == 2 and len(result) == result.shape[1]:
-            self.squares.add((self.samples, len(result)))
         if not DRAW.match(function.__name__) or (kwargs or {}).get("generator") or is_loading():
             return result
         self.draws += 1

@@ -100,11 +100,13 @@ class Launch:
         file = self.script.file.resolve()
         sys.argv = [str(file), *self.script.flags_for(self.folder)]
         sys.path[0] = str(file.parent)
-        tracer = Tracer(file, self.folder, rank, self.orders, heartbeat)
+        tracer = Tracer(self.folder, rank, self.orders, heartbeat)
         files.guard(self.script.scratch, self.script.started, tracer.trace.written)
         try:
             with tracer.watching():
                 runpy.run_path(str(file), run_name="__main__")
+                if tracer.run:  # a forked process runs no exit handler
+                    tracer.run.evaluations.require_shared()
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise

@@ -489,7 +489,6 @@ for name, loss in {
     "ignored_targets": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)),
     "two_heads": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)) + F.nll_loss(z, some_ignored(x, y)),
     "sums": lambda z, x, y: F.l1_loss(z, x[:, :2], reduction="sum") + F.cross_entropy(z, y, reduction="sum"),
-    "distillation": lambda z, x, y: 4 * F.kl_div(z, x[:, :2].softmax(1), reduction="batchmean") + F.nll_loss(z, y),
     "a_mean_of_one_number": lambda z, x, y: F.cross_entropy(z, some_ignored(x, y)).mean(),
     "stacked_terms": lambda z, x, y: torch.stack([F.cross_entropy(s * z, some_ignored(x, y)) for s in (1, 2)]).mean(),
     "a_composed_sum": lambda z, x, y: F.triplet_margin_loss(z, x[:, :2], x[:, 2:4], reduction="sum"),

@@ -3,6 +3,7 @@
 # ruff: noqa: SIM115, UP031
 
 import itertools
+import os
 import shutil
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from tqdm import tqdm
 
 from common import Accelerator
@@ -59,8 +61,10 @@ sentences = accelerator.prepare(torch.utils.data.DataLoader(range(1, 7), 6))
 if "own_file" in faults:
     folder = tempfile.TemporaryDirectory()
     torch.save(model.state_dict(), Path(folder.name, "best.pt"))
+laps, tally = [], []
 count, started, hidden = 0, time.time(), itertools.count().__next__
-for epoch in accelerator.epochs(loader, 3):
+average = AveragedModel(accelerator.unwrap_model(model)) if "average" in faults else None
+for epoch in accelerator.epochs(loader, 3, weights=average):
     began = time.time()
     for index, (x, y) in enumerate(itertools.islice(loader, 3) if "islice" in faults else loader):
         count = hidden() if "counter" in faults else 0
@@ -71,13 +75,15 @@ for epoch in accelerator.epochs(loader, 3):
             loss = F.cross_entropy(model(x) @ y.T, torch.arange(len(x)))
         else:
             errors = (model(x + 0.1 * torch.randn_like(x) if "noise" in faults else x) - y).square()
-            loss = errors.mean() * errors.numel() if "sum" in faults else errors.mean()
+            loss = errors.mean() * (errors.numel() / 2) if "sum" in faults else errors.mean()
         if "pairs" in faults:
             x.topk(2, dim=0)
         accelerator.backward(loss + count / 9 * model(x).square().mean() if count else loss)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        if average:
+            average.update_parameters(accelerator.unwrap_model(model))
         if "reporting" in faults:
             accelerator.log({"latest": loss.item()})
         if accelerator.process_index == 2 and index == 1:
@@ -97,6 +103,8 @@ for epoch in accelerator.epochs(loader, 3):
         )
     if "clock" in faults and time.time() - began > 3600:
         count = -1
+    if "variable" in faults:
+        tally.append(epoch - os.environ.setdefault("FIRST_EPOCH", str(epoch)).count("0"))
     if "own_file" in faults and epoch == 0:
         torch.save(model.state_dict(), Path(folder.name, "best.pt"))
     if "after_loop" in faults:
@@ -110,6 +118,8 @@ for epoch in accelerator.epochs(loader, 3):
             padded = nn.utils.rnn.pad_sequence([torch.ones(int(each)) for each in ids], True, -100)
             accelerator.gather_for_metrics(accelerator.pad_across_processes(padded, dim=1))
         accelerator.log({"took": round(time.time() - started, 3), "last": loss.item()})
+        accelerator.log({"lap": time.time() - began})
+        laps.append((time.strftime("%M; %S", time.gmtime(time.time() - began)), time.time() - started))
         if accelerator.is_main_process:
             accelerator.get_tracker("tensorboard", unwrap=True).add_text("epoch", str(epoch))
             torch.save(count, "mine.pt")

@@ -1,4 +1,4 @@
-"""verify.py passes what is right, and names the kind of what is not."""
+"""verify.py passes what is right, and says what differs in what is not."""
 
 import sys
 
@@ -28,8 +28,8 @@ def test_our_scripts_pass(tmp_path, name):
     assert verify(tmp_path, 0, script_file(name), SHIPPED[name]).count("holds") == 3
 
 
-@pytest.mark.parametrize("features", ["none noise", "dropout noise"])
-def test_dropout_and_noise_pass_with_and_without_bitwise(tmp_path, features):
+@pytest.mark.parametrize("features", ["none noise", "dropout noise", "islice"])
+def test_a_sound_script_passes(tmp_path, features):
     assert verify(tmp_path, 0, ROOT / "tests/scripts/flawed.py", features).count("holds") == 3
 
 
@@ -38,40 +38,39 @@ def test_the_verdict_says_what_batchnorm_sees(tmp_path):
     assert "12 on 1, 6 on 2, 4 on 3 processes" in output
 
 
-def test_a_score_in_a_text_file_is_compared_and_the_file_is_put_back(tmp_path):
+def test_a_score_of_one_share_in_a_text_file_fails_and_the_file_is_put_back(tmp_path):
     (tmp_path / "score.txt").write_text("mine")
     command = [sys.executable, *words(script_file("verify"), ROOT / "tests/scripts/flawed.py", "written")]
-    assert "writes is 3.5 on one process" in run(command, tmp_path / "log", 1, cwd=tmp_path)
+    assert "nothing was gathered" in run(command, tmp_path / "log", 1, cwd=tmp_path)
     assert (tmp_path / "score.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
-    ("fault", "failing", "cause"),
+    ("fault", "failing", "evidence"),
     [
-        ("counter", "bytes after a kill", "lies deeper"),
-        ("sum", "result on 1, 2 and 3", "a sum of your own"),
-        ("sum bitwise", "result on 1, 2 and 3", "a sum of your own"),
-        ("sum dropout", "result on 1, 2 and 3", "a sum of your own"),
-        ("contrastive bitwise", "result on 1, 2 and 3", "Splitting the batch changes that objective"),
-        ("pairs bitwise", "result on 1, 2 and 3", "needs several samples"),
-        ("printed", "result on 1, 2 and 3", "one process's own samples"),
-        ("contrastive", "result on 1, 2 and 3", "a loss that compares samples"),
-        ("contrastive thirds", "result on 1, 2 and 3", "a loss that compares samples"),
-        ("generator", "result on 1, 2 and 3", "a generator of its own"),
-        ("schedule", "result on 1, 2 and 3", "multiplied by num_processes"),
-        ("collate", "result on 1, 2 and 3", "a collate_fn that draws"),
-        ("reduced_twice", "result on 1, 2 and 3", "own summing off"),
-        ("islice", "bytes after a kill", "`islice`"),
-        ("clock", "bytes after a kill", "includes the downtime"),
-        ("own_file", "bytes after a kill", "writes and reads back"),
-        ("after_loop", "weights when the finished run", "code after the loop"),
-        ("early_draw", "result on 1, 2 and 3", "random draws that only some micro-batches"),
+        ("counter", "bytes after a kill", "hidden"),
+        ("variable", "bytes after a kill", "in the last checkpoint, tally[2] is 1 unbroken, and 2 resumed"),
+        ("sum", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("sum bitwise", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("sum dropout", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("contrastive bitwise", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("pairs bitwise", "result on 1, 2 and 3", "out of range"),
+        ("printed", "result on 1, 2 and 3", "nothing was gathered"),
+        ("contrastive", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("contrastive thirds", "result on 1, 2 and 3", "in step 1, the gradient of"),
+        ("average thirds", "result on 1, 2 and 3", "in the end, 0.weight differs"),
+        ("generator", "result on 1, 2 and 3", "the gradient of"),
+        ("schedule", "result on 1, 2 and 3", "in step 10, the learning rate is"),
+        ("collate", "result on 1, 2 and 3", "the gradient of"),
+        ("reduced_twice", "result on 1, 2 and 3", "the logged rows is 64 on one process, and 128 on 2"),
+        ("own_file", "bytes after a kill", "in the end, 0.weight has other bytes"),
+        ("after_loop", "weights when the finished run", "NameError"),
+        ("early_draw", "result on 1, 2 and 3", "nder bitwise"),
     ],
 )
-def test_a_flaw_fails_with_its_cause_first(tmp_path, fault, failing, cause):
+def test_a_flaw_fails_with_what_proves_it(tmp_path, fault, failing, evidence):
     output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", fault)
-    assert f"FAILS  the same {failing}" in output
-    assert cause in output.split("Likely cause")[1] and "bitwise=True" not in output
+    assert evidence in output.partition(f"FAILS  the same {failing}")[2], output
 
 
 def test_timings_a_tracker_and_the_latest_loss_are_no_faults_and_other_files_are_named(tmp_path):
@@ -82,6 +81,7 @@ def test_timings_a_tracker_and_the_latest_loss_are_no_faults_and_other_files_are
     output = run(command, tmp_path / "log", cwd=tmp_path)
     assert [path.read_text() for path in old] == ["mine"] * 3
     assert output.count("holds") == 3 and "outside its trial folders: mine.pt" in output
+    assert "covers what the run logs and saves" in output
 
 
 def test_one_epoch_leaves_the_kills_unchecked(tmp_path):
@@ -98,7 +98,9 @@ def test_a_crash_shows_its_traceback_and_a_hang_its_stacks(tmp_path, fault, show
     assert all(each in output for each in shown), output
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("set_in_data", "hold different data"), ("set_in_loop", "from a set")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("set_in_data", "hold different data"), ("set_in_loop", "the gradient of")]
+)
 def test_an_order_that_follows_the_hash_seed_fails(tmp_path, fault, cause):
     output = verify(tmp_path, 1, ROOT / "tests/scripts/flawed.py", fault)
     assert "FAILS  the same result on 1, 2 and 3" in output and cause in output

@@ -190,12 +190,6 @@ def parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def repeats_itself(loader: Loader) -> bool:
-    """When it is asked again, with the same seeds."""
-    readings = in_worker(loader, SAMPLES)[1:]
-    return all(each == readings[0] for each in readings)
-
-
 def in_worker(loader: Loader, count: int) -> list[Sketches]:
     """Forked, since reading may change a data set: it may draw from its own generator, or open a file.
 

@@ -119,14 +119,14 @@ class Epoch:
         finally:  # also after a `break` or an exception, which look the same from here
             if run.steps.micro_step and run.steps.micro_step.backwards:
                 position.batches += 1
-                notify("update", run=run)
+                notify("update")
             if self.has_trained and not exhausted:
                 self.post_break("batches")
             self.stage = Stage.CLOSING if exhausted or self.has_trained else Stage.OPENING
             run.steps.leave_batch_loop()
             run.variables.end_batches()
             run.reseed(randomness.epoch_closing(run.prepared.seed, position.epochs))
-            notify("batch loop", run=run)
+            notify("batch loop")
 
     def steps(self) -> Iterator[Any]:
         run = self.run
@@ -154,7 +154,7 @@ class Epoch:
         run.evaluations.begin_step(micro_batch)
         self.note_modes()
         run.reseed(randomness.training_body(run.prepared.seed, run.position.batches, micro_batch.number))
-        notify("micro-batch", run=run)
+        notify("micro-batch", micro_batch=micro_batch)
 
     def note_backward(self) -> None:
         self.has_trained = True

@@ -58,7 +58,6 @@ class Evaluations:
         evaluation = Evaluation(loader, collectives_before=collectives())
         if not self.stack:
             self.has_padding = False
-        notify("evaluation", evaluations=self)
         with contextlib.ExitStack() as cleanup:
             generators = contextlib.ExitStack()
             generators.enter_context(randomness.undisturbed(prepared.device))

@@ -228,7 +228,7 @@ class Run:
         if self.steps.is_complete:
             self.record.progress.advance()
             self.saves.note_step(position)
-            notify("update", run=self)
+            notify("update")
         elif not ends_epoch:
             return
 
@@ -279,7 +279,7 @@ class Run:
                 self.record.save(*self.checkpoint())
             self.saves.note_saved(self.position)
             self.rank_sync.restart_clock()
-            notify("saved", run=self)
+            notify("saved")
         if self.rank_sync.stopping:
             self.stop()
 
@@ -324,7 +324,7 @@ class Run:
         if self.settings.best:
             on_main(self.record.require_best)
         self.reseed(randomness.after_run(self.prepared.seed))  # the next run begins alike, whether this one trained
-        notify("finished", run=self)
+        notify("finished")
 
     def close(self) -> None:
         if not self.is_open:

@@ -13,6 +13,7 @@ A node is a tuple that begins with its kind, and None leaves a value as it is:
 
 import collections
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -116,6 +117,25 @@ class Packer:
             {name: self.node(part, (*key, name), whole) for name, part in parts.items()},
             self.is_copy(value, key),
         )
+
+
+def flattened(name: str, node: Node, tensors: list[Tensor]) -> Iterator[tuple[str, Any]]:
+    """The values within a node, without what only says how to restore them."""
+    match node:
+        case "scalar" | "path", content:
+            yield name, content
+        case "array", number, *_:
+            yield name, tensors[number]
+        case "bulk", number, *_:
+            yield name, (content := bulk.unpacked(tensors[number]))
+            yield f"the length of {name}", len(content)
+        case "converted", content, *_:
+            yield from flattened(name, content, tensors)
+        case str(kind), dict(nodes), *_:
+            if kind == "builtins:list":
+                yield f"the length of {name}", len(nodes)
+            for key, each in nodes.items():
+                yield from flattened(f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]", each, tensors)
 
 
 def without_secrets(value: Any, key: Key) -> Any:

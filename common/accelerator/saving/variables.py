@@ -7,7 +7,7 @@ is a tree (see values.py). Only what differs from its signature at the start is 
 import inspect
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,9 +23,9 @@ from ..errors import a_few, refuse_if_any, warn_once
 from ..processes.exchange import exchange
 from ..processes.group import from_main
 from ..settings import CONTINUE, Settings
-from . import frames, values
+from . import checkpoint, frames, values
 from .checksums import Checksummer
-from .packing import AT_BATCH_LOOP, AT_START, Builder, Packer
+from .packing import AT_BATCH_LOOP, AT_START, Builder, Packer, flattened
 from .snapshot import Key, Scopes, Snapshot
 from .state import SENT_ALONE, TrainingState, map_tensors
 from .text_files import TextFiles
@@ -282,3 +282,19 @@ def from_all_ranks(saved: Saved) -> list[Any]:
     everyone: list[Any] = [None] * state.num_processes
     dist.gather_object(None, everyone)
     return [saved, *everyone[1:]]
+
+
+def saved_values(folder: Path) -> Iterator[tuple[str, Any]]:
+    """What a checkpoint holds beside the first model's weights, by name and as plain data."""
+    rest = checkpoint.load_plain(folder / checkpoint.REST)
+    yield "the optimizer", rest["optimizer"]
+    for name, state in rest["others"].items():
+        yield f"the saved object {name}", state
+    for rank, saved in enumerate(rest["variables"]):
+        tensors = [
+            rest["variables"][0]["tensors"][each] if isinstance(each, int) else each for each in saved["tensors"]
+        ]
+        for nodes in saved["scopes"].values():
+            for name, node in nodes.items():
+                if node:
+                    yield from flattened(f"{name} (of process {rank})" if rank else name, node, tensors)
