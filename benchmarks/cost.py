@@ -19,6 +19,7 @@ from common.tools import table
 
 W = 4 * LAYERS * WIDTH * (WIDTH + 1)
 PROCESSES = 2
+PROGRAMS = {"large": ["plain", "ours", "bitwise"], "variables": ["ours"]}
 
 
 def job(program: str, case: str, folder: Path, kill_epoch: int = -1) -> dict[str, float]:
@@ -58,8 +59,15 @@ def endless(program: str, folder: Path) -> Iterator[tuple[str, float]]:
     yield "100M shuffled samples: peak, GB", job(program, "endless", folder, kill_epoch=1)["training"] / 1e9
 
 
+def variables(_: str, folder: Path) -> Iterator[tuple[str, float]]:
+    subprocess.run(
+        [sys.executable, ROOT / "benchmarks/variables_job.py", folder], check=True, stdout=subprocess.DEVNULL
+    )
+    yield from json.loads((folder / "figures.json").read_text()).items()
+
+
 def main() -> None:
-    cases = {each.__name__: each for each in (large, tiny, endless)}
+    cases = {each.__name__: each for each in (large, tiny, endless, variables)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--repeats", type=int, default=3)
@@ -67,7 +75,7 @@ def main() -> None:
     measured: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as scratch:
         for case in args.cases:
-            for program in ["plain", "ours", *["bitwise"] * (case == "large")] * args.repeats:
+            for program in PROGRAMS.get(case, ["plain", "ours"]) * args.repeats:
                 for name, value in cases[case](program, Path(scratch, "run")):
                     measured[name][program].append(value)
                     print(f"{program}: {name}: {value:.2f}", flush=True)
@@ -76,7 +84,11 @@ def main() -> None:
     for name, by_program in measured.items():
         medians = {program: statistics.median(values) for program, values in by_program.items()}
         ratio = f"{medians['ours'] / medians['plain']:.2f}" if medians.get("plain", 0) > 0.01 else None
-        rows.append({"": name} | {program: f"{value:.2f}" for program, value in medians.items()} | {"ratio": ratio})
+        rows.append(
+            {"": name}
+            | {program: f"{value:.{3 if value < 0.1 else 2}f}" for program, value in medians.items()}
+            | {"ratio": ratio}
+        )
     print(f"\n{table(rows)}\n\nW is the weights' size, {W / 1e6:.0f} MB. The ratio is ours to plain Accelerate.")
 
 

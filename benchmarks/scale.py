@@ -1,6 +1,6 @@
 """What a step, a sync, a save and a resume send: the collectives, and the bytes that one process puts into them.
 
-Then how often the host waits for the device in a step, on two pretended GPUs.
+Then how often the host waits for the device in a step, and what it fetches between epochs, on two pretended GPUs.
 """
 
 import json
@@ -74,7 +74,7 @@ def worker(folder: Path) -> None:
         (folder / "row.json").write_text(json.dumps({"processes": int(os.environ["WORLD_SIZE"])} | cells))
 
 
-def count_waits() -> dict[str, int]:
+def on_pretended_gpus() -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, str(ROOT / "tests/groups.py"), "pretend/gpu_waits", folder, "2"]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
@@ -92,7 +92,10 @@ def main() -> None:
                 sys.exit(done.stderr)
             rows.append(json.loads(Path(folder, "row.json").read_text()))
     print(f"{table(rows)}\n\nCollectives / bytes. Plain DDP's step is 1 / {4 * WIDTH**2:,}, the size of the weights.")
-    print(f"\n{table([{'in a step of': name, 'waits': count} for name, count in count_waits().items()])}")
+    counts = on_pretended_gpus()
+    waits = [{"in a step of": name, "waits": count} for name, count in counts["waits"].items()]
+    fetched = [{"between epochs, of": name, "share fetched": share} for name, share in counts["fetched"].items()]
+    print(f"\n{table(waits)}\n\n{table(fetched)}")
 
 
 if __name__ == "__main__":

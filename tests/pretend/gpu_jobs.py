@@ -124,13 +124,18 @@ def counting_waits(folder):
     assert counts == dict.fromkeys(counts, 0) | {"one gather_for_metrics": PartialState().num_processes - 1}, counts
 
 
+def counting_bytes(folder):
+    shares = gpu_waits.fetched_between_epochs(folder)
+    assert max(shares.values()) < 0.05, shares
+
+
 RECIPES = {
     "cifar100": "reference fast speedrun finetune transfer accurate",
     "fashion_mnist": "reference fast",
     "segmentation": "reference fast accurate transfer",
     "regression": "reference small-table table",
 }
-QUICK = CASES | {"waits": counting_waits, "generated loop": generated_loop(0)}
+QUICK = CASES | {"waits": counting_waits, "bytes": counting_bytes, "generated loop": generated_loop(0)}
 SLOW = {f"{name} {each}": recipe_job(name, each) for name, recipes in RECIPES.items() for each in recipes.split()}
 SLOW |= {f"generated loop {seed}": generated_loop(seed) for seed in range(1, 6)}
 SLOW |= {"template": template, "resuming": resuming, "predict and score": tools, "export": exporting}

@@ -1,12 +1,13 @@
-"""How often the host waits for the device in one step, on simulated GPUs. benchmarks/scale.py prints it."""
+"""On simulated GPUs: how often the host waits in a step, and what it fetches between epochs. For benchmarks/scale.py."""
 
 import importlib
 import json
 from unittest import mock
 
+import torch
 from gpu_cases import fit, prepared
 from helpers import words
-from pretend_devices import waits
+from pretend_devices import copied, waits
 from torch import nn
 
 from common.accelerator import observer
@@ -64,11 +65,37 @@ def count(folder):
     return {name: in_a_step(work) for name, work in works.items()}
 
 
+def fetched_between_epochs(folder):
+    """As a share of the data on the GPU. The model is tiny, and its checkpoint counts too."""
+
+    def most_between_steps(work):
+        totals = []
+        observer.observers.append(lambda event, **_: event == "update" and totals.append(copied["host"]))
+        try:
+            work()
+        finally:
+            observer.observers.pop()
+        return max(later - earlier for earlier, later in zip(totals, totals[1:]))
+
+    def own_script():
+        accelerator, net, *rest = prepared(folder / "own")
+        net.features = torch.ones(10**6, device=accelerator.device)
+        fit(accelerator, net, *rest)
+
+    module = importlib.import_module("common.scripts.regression")
+    flags = "--limit-train 8000 --limit-eval 4 --global-batch-size 4000 --epochs 2 --output-dir"
+    shipped = most_between_steps(lambda: module.main(module.parse_args(words(flags, folder / "shipped"))))
+    return {
+        "regression.py's split": shipped / (8000 * 21 * 4),
+        "a tensor of one's own": most_between_steps(own_script) / 4e6,
+    }
+
+
 def main(root):
     from accelerate import PartialState
     from pretend_cuda import pretend
 
     pretend()
-    counts = count(root / "waits")
+    counts = {"waits": count(root / "waits"), "fetched": fetched_between_epochs(root / "fetched")}
     if PartialState().is_main_process:
         (root / "waits.json").write_text(json.dumps(counts))

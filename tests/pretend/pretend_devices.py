@@ -24,6 +24,7 @@ MAY_MIX = {"copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "view
 
 this_thread = threading.local()
 waits = collections.Counter()  # by the line that waits
+copied = collections.Counter()  # bytes, by where they go
 
 
 def current_gpu():
@@ -189,6 +190,8 @@ def moved(name, tensor, args, kwargs):
     else:
         there = CPU if name == "cpu" else number(next(iter(args), kwargs.get("device")) or "cuda")
         non_blocking = kwargs.get("non_blocking")
+    if here != there and not tensor.is_sparse:
+        copied["host" if there == CPU else "gpu"] += tensor.nbytes
     if here != there and not non_blocking:
         note_wait("to the host" if there == CPU else "blocking upload")
     options = {"memory_format": layout} if layout else {}
