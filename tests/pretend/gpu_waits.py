@@ -1,4 +1,4 @@
-"""On simulated GPUs: how often the host waits in a step, and what it fetches between epochs. For benchmarks/scale.py."""
+"""On simulated GPUs: how often the host waits in a step, and what it fetches between epochs."""
 
 import importlib
 import json
