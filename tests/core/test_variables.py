@@ -541,3 +541,10 @@ def test_an_epoch_that_a_wrapper_cuts_short_is_resumed_from_its_start(name, monk
         patch.setattr(Run, "can_resume_within_epoch", lambda _: True)  # as an earlier release has saved
         script(Trainer("earlier", 5))
     assert "would begin that epoch anew" in refusal(script, Trainer("earlier"))
+
+
+def test_a_structure_that_holds_itself_has_a_steady_checksum():
+    ring = []
+    ring.append(ring)
+    checksum = checksums.Checksummer().checksum
+    assert checksum(ring) == checksum(ring) != checksum([[]])

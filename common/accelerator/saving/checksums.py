@@ -40,17 +40,20 @@ class Checksummer(pickle.Pickler):
 
     def checksum(self, value: Any, by_reference: bool = False) -> int:
         """By reference, what is held twice is read once, but then two equal texts differ from one text held twice."""
+        super().__init__(self, protocol=5)  # afresh: an error leaves a pickler in disorder
         self.crc32 = 0
         self.fast = not by_reference
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.dump(value)
-        except (RecursionError, ValueError, RuntimeError):  # what cannot be looked into counts as changed
-            return uuid.uuid4().int
+            return self.crc32
+        except (RecursionError, ValueError, RuntimeError, KeyError):  # as for a list that holds itself
+            pass
         finally:
             self.seen.clear()
-            self.memo = {}
-        return self.crc32
+            self.clear_memo()
+        # What cannot be looked into counts as changed.
+        return uuid.uuid4().int if by_reference else self.checksum(value, by_reference=True)
 
     def reducer_override(self, value: Any) -> Any:
         """pickle handles numbers, text and plain containers itself, and asks here about all else."""
