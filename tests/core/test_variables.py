@@ -5,6 +5,7 @@ import copy
 import csv
 import dataclasses
 import datetime
+import enum
 import functools
 import gc
 import itertools
@@ -548,3 +549,22 @@ def test_a_structure_that_holds_itself_has_a_steady_checksum():
     ring.append(ring)
     checksum = checksums.Checksummer().checksum
     assert checksum(ring) == checksum(ring) != checksum([[]])
+
+
+class Phase(enum.Flag):
+    WARM = enum.auto()
+    COLD = enum.auto()
+
+
+def test_a_member_of_an_enum_is_restored_and_a_global_generators_method_is_no_variable(capsys):
+    def script(trainer):
+        phase, draw, other_draw = Phase.WARM, random.randint, np.random.rand
+        for epoch in trainer.accelerator.epochs(trainer.loader, 3):
+            for batch in trainer.loader:
+                trainer.step([batch[0] * phase.value + draw(0, 9) + other_draw()])
+            phase = phase | Phase.COLD if epoch == 0 else phase
+        trainer.accelerator.end_training()
+        return phase, trainer.net[0].bias.tolist()
+
+    unbroken, resumed = resumed_like_unbroken(script, 9)
+    assert resumed == unbroken and "Warning" not in capsys.readouterr().err

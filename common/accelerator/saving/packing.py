@@ -3,6 +3,7 @@
 A node is a tuple that begins with its kind, and None leaves a value as it is:
 
     ("scalar", value)                       ("path", text)
+    ("member", "module:Enum", value)
     ("weight", number)                      a tensor that the checkpoint has already
     ("same as", key)                        an object that is held twice
     ("array", number, device, since)        `since` tells how long the variable has held this very tensor
@@ -13,6 +14,7 @@ A node is a tuple that begins with its kind, and None leaves a value as it is:
 
 import collections
 import copy
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -23,6 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import secrets
+from ..errors import UserError
 from . import bulk, conversions, values
 from .checksums import address
 from .snapshot import Key, Snapshot, is_long
@@ -57,6 +60,8 @@ class Packer:
             return "scalar", float(value)
         if isinstance(value, PurePath):
             return "path", without_secrets(str(value), key)
+        if isinstance(value, enum.Enum) and values.is_scalar(value.value) and values.class_of(values.kind_of(value)):
+            return "member", values.kind_of(value), value.value
         value = values.unwrapped(value)
         if self.now.is_left_alone(value):
             return None
@@ -122,7 +127,7 @@ class Packer:
 def flattened(name: str, node: Node, tensors: list[Tensor]) -> Iterator[tuple[str, Any]]:
     """The values within a node, without what only says how to restore them."""
     match node:
-        case "scalar" | "path", content:
+        case ("scalar" | "path", content) | ("member", _, content):
             yield name, content
         case "array", number, *_:
             yield name, tensors[number]
@@ -169,6 +174,11 @@ class Builder:
                 return secrets.put_back(content, None if live is MISSING else live)
             case "path", text:
                 return Path(text)
+            case "member", kind, content:
+                members = values.class_of(kind)
+                if not (members and issubclass(members, enum.Enum)):
+                    raise UserError(f"the variable {key[1]} holds a {kind}. Import that before the loop.")
+                return members(content)
             case "weight", number:
                 return live if address(live) == address(self.weights[number]) else self.weights[number]
             case "same as", first:

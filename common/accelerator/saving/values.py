@@ -172,11 +172,9 @@ def with_parts(value: Any, parts: Parts) -> Any:
 
 def maker_of(kind: str, models: list[nn.Module]) -> Callable[[], Any] | None:
     """What makes an empty value of a class that the script has already. Nothing is imported for it."""
-    module, _, name = kind.partition(":")
     if models := [model for model in models if kind_of(model) == kind]:
         return lambda: copy.deepcopy(models[0])
-    found: Any = getattr(sys.modules.get(module), name, None)
-    if not isinstance(found, type):
+    if not (found := class_of(kind)):
         return None
     if issubclass(found, tuple):
         return lambda: tuple.__new__(found)
@@ -185,6 +183,13 @@ def maker_of(kind: str, models: list[nn.Module]) -> Callable[[], Any] | None:
     if hasattr(found, "state_dict") or not (is_own_class(found) or found in RECORDS):
         return None
     return lambda: found.__new__(found)
+
+
+def class_of(kind: str) -> Any:
+    """None unless its module has been imported."""
+    module, _, name = kind.partition(":")
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else None
 
 
 def kind_of(value: Any) -> str:

@@ -7,11 +7,14 @@ is a tree (see values.py). Only what differs from its signature at the start is 
 import inspect
 import os
 import pickle
+import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
@@ -60,6 +63,8 @@ class Variables:
         handed_over += [getattr(each, "generator", None) for each in (*loaders, *samplers)]
         handed_over += [each for each in samplers if not type(each).__module__.startswith("torch.")]
         handed_over += [getattr(each, "holder", each) for each in state.others.values() if each not in state.modules]
+        # The run seeds the global generators, to which a name such as `randint` leads.
+        handed_over += [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
         self.handed_over = {id(each): each for each in handed_over if each is not None}
         self.start = self.at_batch_loop = Snapshot({}, set(), [], None)
 
@@ -69,11 +74,13 @@ class Variables:
 
     def modules(self) -> dict[str, dict[str, Any]]:
         """Their globals, by scope. The script's is the same under any file name."""
-        own = (
-            module for name, module in code.own_modules().items() if not any(module is each for each in self.ignored)
-        )
+        own = [module for name, module in code.own_modules().items() if not self.is_ignored(name)]
         namespaces = [*map(vars, own), *(frame.f_globals for frame in (*self.epoch_frames, *self.batch_frames))]
         return {self.scope_of(each): each for each in namespaces}
+
+    def is_ignored(self, module: str) -> bool:
+        """A package stands for its modules too."""
+        return any(f"{module}.".startswith(f"{each.__name__}.") for each in self.ignored if inspect.ismodule(each))
 
     def scope_of(self, namespace: dict[str, Any]) -> str:
         if os.path.abspath(namespace.get("__file__") or "") == self.script:
@@ -220,12 +227,11 @@ class Variables:
         )
 
     def not_imported(self, stored: dict[str, dict[str, Any]]) -> list[str]:
-        absent = [scope for scope in stored.keys() - self.restored_scopes if scope.startswith(formats.module_scope(""))]
-        ignored = {formats.module_scope(each.__name__) for each in self.ignored if inspect.ismodule(each)}
+        prefix = formats.module_scope("")
+        absent = [scope for scope in stored.keys() - self.restored_scopes if scope.startswith(prefix)]
+        needed = [scope for scope in absent if not self.is_ignored(scope.removeprefix(prefix))]
         return [
-            f"{name} (in {scope}, which must be imported before the loop)"
-            for scope in set(absent) - ignored
-            for name in stored[scope]
+            f"{name} (in {each}, which must be imported before the loop)" for each in needed for name in stored[each]
         ]
 
     def still_lost(self, lost: dict[Key, tuple[str, int | None]], is_mid_epoch: bool) -> list[str]:
