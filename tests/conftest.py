@@ -61,3 +61,14 @@ def no_run_left_open():
 def in_tmp_path_without_reports(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("common.accelerator.display.report.draw_report", lambda *_: b"")
+
+
+@pytest.fixture(autouse=True)
+def without_other_tests_globals(request, monkeypatch):
+    """They would all count as the script's own, and be read in every epoch."""
+    if variables := sys.modules.get("common.accelerator.saving.variables"):
+        is_ignored = variables.Variables.is_ignored
+        others = {name for name in sys.modules if name.startswith("test_")} - {request.module.__name__}
+        monkeypatch.setattr(
+            variables.Variables, "is_ignored", lambda self, name: name in others or is_ignored(self, name)
+        )

@@ -35,6 +35,7 @@ LEFT_ALONE = """
 """.split()
 # Our readers' splits cannot change, and the scripts' `Scoring` is to begin afresh.
 LEFT_ALONE += ["common.data", "common.training"]
+LEFT_ALONE += [__name__.replace("saving.values", "processes")]
 
 Parts = dict[Any, Any]
 
