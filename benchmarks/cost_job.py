@@ -98,6 +98,7 @@ def main(program: str, case: str, folder: Path, kill_epoch: int) -> None:
         started = time.perf_counter()
         fetched = sum(len(inputs) for inputs, _ in loader)
         seen["loader"].append((time.perf_counter() - started) / fetched)
+        accelerator.reduce(torch.tensor(fetched))  # a loader that is read in shares must be followed by a collective
     if kill_epoch < 0:
         accelerator.end_training()
     seen["saving"].append(peak_bytes() - idle)

@@ -53,7 +53,11 @@ def gathering_after_the_loop(accelerator):
 def evaluating_on_one_process(accelerator):
     """the processes are out of step"""
     test = accelerator.prepare(DataLoader(table(9), 8))
-    fit(accelerator, mlp(), opening=lambda *_: accelerator.is_main_process and list(test))
+
+    def evaluate(*_):
+        accelerator.gather(torch.tensor(len(list(test)) if accelerator.is_main_process else 0))
+
+    fit(accelerator, mlp(), opening=evaluate)
 
 
 def a_shuffle_that_each_process_seeds_otherwise(accelerator):

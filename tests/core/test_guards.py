@@ -37,7 +37,10 @@ for epoch in accelerator.epochs(loader, 2):
     scheduler.step()
 accelerator.end_training()
 print(accelerator.num_processes, "processes", file=(kept_open := open(sys.argv[1] + "/mine.txt", "w")))
-if accelerator.is_main_process or "everywhere" in sys.argv:
+if "everywhere" in sys.argv:
+    for x in loader:
+        accelerator.gather_for_metrics(x)
+elif accelerator.is_main_process:
     list(loader)
 """
 

@@ -475,6 +475,7 @@ def train(features, accelerator, may_die=lambda: None):
 
 
 def open_text_file(accelerator):
+    accelerator.run_dir.parent.mkdir(parents=True, exist_ok=True)
     return open(accelerator.run_dir.with_name(f"{accelerator.run_dir.name}-{accelerator.process_index}.txt"), "w+")
 
 

@@ -16,8 +16,9 @@ from ..steps.prepared import Prepared
 
 UNSHARED = (
     "a prepared loader was read, and nothing was gathered from it, so each process knows only its own share of the "
-    "samples. Gather one value per sample, inside the loop: accelerator.gather_for_metrics(values). If each process "
-    "writes its own output and there is no score, gather anything there, as accelerator.gather_for_metrics(1)."
+    "samples. Read it on every process, and gather one value per sample inside the loop: "
+    "accelerator.gather_for_metrics(values). If each process writes its own output and there is no score, gather "
+    "anything there, as accelerator.gather_for_metrics(1)."
 )
 
 
