@@ -525,6 +525,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_an_epoch_that_a_wrapper_cuts_short_is_resumed_from_its_start(name, monkeypatch):
     def script(trainer):

@@ -81,9 +81,14 @@ class Epoch:
         return counting.Resumed(self.whole_loop(), self.first_batch * max(1, splitter.per_process(splitter.usual_size)))
 
     def whole_loop(self) -> Iterator[Any]:
-        loop = self.train()
+        loop: Any = self.train()
         self.training_loop = weakref.ref(loop)
-        yield from loop
+        try:
+            for batch in loop:  # noqa: UP028
+                yield batch
+        finally:
+            if not loop.gi_running:  # as it closes, it may let go of the last frame that held this iterator
+                loop.close()
         if self.was_cut_off:
             raise UserError(
                 "an iterator over the training loader was kept from one epoch to the next, as by next(cycle(loader)), "
