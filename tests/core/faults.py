@@ -55,7 +55,7 @@ def evaluating_on_one_process(accelerator):
     test = accelerator.prepare(DataLoader(table(9), 8))
 
     def evaluate(*_):
-        accelerator.gather(torch.tensor(len(list(test)) if accelerator.is_main_process else 0))
+        torch.distributed.all_reduce(torch.tensor(len(list(test)) if accelerator.is_main_process else 0))
 
     fit(accelerator, mlp(), opening=evaluate)
 
