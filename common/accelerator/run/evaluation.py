@@ -38,13 +38,19 @@ class Evaluations:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.stack: list[Evaluation] = []
-        self.latest: Evaluation | None = (
-            None  # that was more than a look at a batch, since the last training micro-batch began
-        )
+        # That was more than a look at a batch, since the last training micro-batch began.
+        self.latest: Evaluation | None = None
         self.has_padding = False  # the latest loop, for training too
         self.completed = 0  # since the last sync
 
     def iterate(self, loader: Loader) -> Iterator[Any]:
+        try:
+            yield from self.batches(loader)
+        except Exception:
+            self.latest = None  # it has given no score, and the script may catch the error
+            raise
+
+    def batches(self, loader: Loader) -> Iterator[Any]:
         prepared = self.prepared
         position = prepared.position
         updates = position.updates
