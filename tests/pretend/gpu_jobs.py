@@ -126,7 +126,7 @@ def counting_waits(folder):
 
 def counting_bytes(folder):
     shares = gpu_waits.fetched_between_epochs(folder)
-    assert max(shares.values()) < 0.05, shares
+    assert max(shares.values()) < 0.25, shares  # a checkpoint passes about 80 kB, whatever the data
 
 
 RECIPES = {

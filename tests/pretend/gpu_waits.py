@@ -83,7 +83,7 @@ def fetched_between_epochs(folder):
         fit(accelerator, net, *rest)
 
     module = importlib.import_module("common.scripts.regression")
-    flags = "--model linear --limit-train 8000 --limit-eval 4 --global-batch-size 500 --epochs 2 --output-dir"
+    flags = "--limit-train 8000 --limit-eval 4 --global-batch-size 500 --epochs 2 --output-dir"
     shipped = most_between_steps(lambda: module.main(module.parse_args(words(flags, folder / "shipped"))))
     return {
         "regression.py's split": shipped / (8000 * 21 * 4),
