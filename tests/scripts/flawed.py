@@ -118,7 +118,8 @@ for epoch in accelerator.epochs(loader, 3, weights=average):
             padded = nn.utils.rnn.pad_sequence([torch.ones(int(each)) for each in ids], True, -100)
             accelerator.gather_for_metrics(accelerator.pad_across_processes(padded, dim=1))
         accelerator.log({"took": round(time.time() - started, 3), "last": loss.item()})
-        accelerator.log({"lap": time.time() - began})
+        if accelerator.is_main_process:
+            accelerator.log({"lap": time.time() - began})
         laps.append((time.strftime("%M; %S", time.gmtime(time.time() - began)), time.time() - started))
         if accelerator.is_main_process:
             accelerator.get_tracker("tensorboard", unwrap=True).add_text("epoch", str(epoch))
