@@ -18,7 +18,7 @@ from common.errors import UserError
 
 from . import files, findings
 from .findings import Finding
-from .lockstep import SIZES, Lockstep
+from .lockstep import LEADER, SIZES, Lockstep
 from .tracing import KILL_NOTE, Orders, StepId, Trace
 from .trials import Launch, Script, run_together
 
@@ -37,10 +37,12 @@ class Trials:
         self.launch(doing, trial)
         return trial
 
-    def in_lockstep(self) -> list[Launch]:
+    def in_lockstep(self, has_micro_batch: bool) -> list[Launch]:
         (steps := self.scratch / "sizes").mkdir()
+        followers = (*SIZES, 1) if has_micro_batch else SIZES  # one process may be the only one to split its share
         trials = [
-            Launch(self.script, steps / str(size), size, Orders(lockstep=Lockstep(steps, size))) for size in (1, *SIZES)
+            Launch(self.script, steps / str(size), max(1, size), Orders(lockstep=Lockstep(steps, size, followers)))
+            for size in (LEADER, *followers)
         ]
         trials[1].fresh_rank = 1
         self.launch("running on 2 and 3 processes, in lockstep with one that takes each batch whole", *trials)
@@ -85,7 +87,7 @@ def check_sizes(trials: Trials, one: Launch, others: list[Launch]) -> list[str]:
     """Of the first trial that differs, since the next would mostly repeat it."""
     for several in others:
         if several.failure:
-            return [f"on {several.processes} processes, it {several.failure}"]
+            return [f"{findings.trial_name(several.processes)}, it {several.failure}"]
         if found := trials.proven(findings.between_sizes(one.trace, several.traces)):
             return found
     return []
@@ -158,10 +160,10 @@ def check_all(trials: Trials) -> bool:
         raise UserError(f"{trials.script.file} {scout.failure or 'makes no common.Accelerator.'}")
     trials.script.run_dir = scout.trace.run_dir
 
-    one, *others = trials.in_lockstep()
+    one, *others = trials.in_lockstep(scout.trace.has_micro_batch)
     if one.failure:
         raise UserError(f"on one process, {trials.script.file} {one.failure}")
-    sizes = [one, *(each for each in others if not each.failure)]
+    sizes = [one, *(each for each in others if each.processes > 1 and not each.failure)]
     trials.whole = whole = trials.run("running unbroken", "whole", sizes[-1].processes)
     if whole.failure:
         raise UserError(f"{trials.script.file} {whole.failure}")

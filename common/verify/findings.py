@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .lockstep import places
 from .tracing import StepId, Trace
 from .values import Leaves, alike, differs, identical
 
@@ -18,23 +19,28 @@ def without_places(name: str) -> str:
     return re.sub(r"\[\d+\]", "[]", name)
 
 
+def trial_name(processes: int) -> str:
+    return "on one process, in micro-batches" if processes == 1 else f"on {processes} processes"
+
+
 def between_sizes(one: Trace, several: list[Trace]) -> Iterator[Finding]:
     main = several[0]
-    there = f"on {len(several)}"
+    here, there = places(len(several), f"on {len(several)}")
+    where = trial_name(len(several))
     for name in "global batch", "steps":
         ours, theirs = (listed(trace, name) for trace in (one, main))
         if ours != theirs:
-            yield Finding(f"{name}: {ours} on one process, and {theirs} {there}")
+            yield Finding(f"{name}: {ours} {here}, and {theirs} {there}")
             return
     assert main.lockstep
     for text in main.lockstep.findings.values():
-        yield Finding(f"{there} processes: {text}")
+        yield Finding(f"{where}: {text}")
     for (place, name), logged in one.logged.items():
         other = next((trace.logged[place, name] for trace in several if (place, name) in trace.logged), None)
         if not other:
-            yield Finding(f"after step {place.step}, {name} is missing {there} processes", name)
+            yield Finding(f"after step {place.step}, {name} is missing {where}", name)
         elif not (logged.of_own_batch and other.of_own_batch or alike(logged.value, other.value, one.tolerance / 5)):
-            text = differs(name, logged.value, other.value, "on one process", there)
+            text = differs(name, logged.value, other.value, here, there)
             yield Finding(f"after step {place.step}, {text}", name)
 
 

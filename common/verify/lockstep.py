@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 SIZES = 2, 3  # of the followers: a split that is even on one of them has padding on the other
+LEADER = 0  # in the place of a follower's number of processes
 TOLERANCE = 1e-3  # of a tensor's norm
 MIXED_PRECISION_TOLERANCE = 3e-2
 
@@ -23,6 +24,7 @@ MIXED_PRECISION_TOLERANCE = 3e-2
 class Lockstep:
     folder: Path
     processes: int
+    followers: tuple[int, ...]
     steps: int = 0
     largest_gradient: float = 0.0  # near a minimum the samples' gradients cancel, but their rounding does not
     findings: dict[str, str] = field(default_factory=dict)  # the first of each kind
@@ -44,7 +46,7 @@ class Lockstep:
     def before_step(self, optimizer: Any, names: dict[Tensor, str], step: int, rank: int, tolerance: float) -> None:
         self.steps += 1
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if self.processes == 1:
+        if self.processes == LEADER:
             weights = [each.data for each in parameters]
             return self.lead([settings_of(optimizer), weights, [each.grad for each in parameters]])
         if not isinstance(leaders := self.follow(rank), list):
@@ -71,7 +73,7 @@ class Lockstep:
     def at_end(self, weights: dict[str, Tensor], rank: int, tolerance: float) -> None:
         """Also those that no optimizer steps, as an average's."""
         self.steps += 1
-        if self.processes == 1:
+        if self.processes == LEADER:
             return self.lead(weights)
         if not isinstance(leaders := self.follow(rank), dict):
             return
@@ -82,7 +84,7 @@ class Lockstep:
     def follow(self, rank: int) -> Any:
         """What the leader has left for this step, or None if it has ended."""
         file = self.file(self.steps, self.processes, rank)
-        if not self.wait_for(1, file.exists):
+        if not self.wait_for(LEADER, file.exists):
             return None
         leaders = torch.load(file, weights_only=True, mmap=True)
         file.unlink()
@@ -91,7 +93,7 @@ class Lockstep:
     def lead(self, content: Any) -> None:
         whole = self.folder / "whole"
         torch.save(content, whole)
-        for size in SIZES:
+        for size in self.followers:
             earlier = [self.file(self.steps - 2, size, rank) for rank in range(size)]
             if self.wait_for(size, lambda earlier=earlier: not any(each.exists() for each in earlier)):
                 for rank in range(size):
@@ -103,9 +105,15 @@ class Lockstep:
             for key in sorted(ours.keys() & theirs.keys(), key=lambda key: key != "lr"):
                 if not math.isclose(ours[key], theirs[key], rel_tol=tolerance / 100):
                     name = "the learning rate" if key == "lr" else f"the optimizer's {key}"
-                    text = f"in step {step}, {name} is {theirs[key]:.6g} on one process, and {ours[key]:.6g} on several"
+                    here, there = places(self.processes, "on several")
+                    text = f"in step {step}, {name} is {theirs[key]:.6g} {here}, and {ours[key]:.6g} {there}"
                     self.findings.setdefault("learning rate", text)
                     group[key] = theirs[key]
+
+
+def places(processes: int, on_several: str) -> tuple[str, str]:
+    """The leader's and a follower's, in words."""
+    return ("in whole batches", "in micro-batches") if processes == 1 else ("on one process", on_several)
 
 
 def settings_of(optimizer: Any) -> list[dict[str, float]]:

@@ -46,6 +46,7 @@ class Orders:
 @dataclass
 class Trace:
     run_dir: Path | None = None
+    has_micro_batch: bool = False
     runs: list[dict[str, Any]] = field(default_factory=list)
     epochs: dict[StepId, int] = field(default_factory=dict)  # of each update
     steps: dict[StepId, Leaves] = field(default_factory=dict)  # the optimizers' settings, and the gradients
@@ -91,8 +92,9 @@ class Tracer:
     def on_settings(self, settings: Any, changes: dict[str, Any]) -> None:
         if self.orders.only_find_run_dir:
             self.trace.run_dir = settings.run_dir or settings.runs
+            self.trace.has_micro_batch = bool(settings.micro_batch)
             raise SystemExit(0)
-        if self.orders.lockstep and self.orders.lockstep.processes == 1:
+        if self.orders.lockstep and self.orders.lockstep.processes == lockstep.LEADER:
             changes.update(micro_batch=None, bitwise=False)
         self.noise.samples = 0
         changes["runs"] = self.folder / "runs"

@@ -47,6 +47,8 @@ options = (
     if bitwise
     else {"micro_batch": 6}
     if "thirds" in faults
+    else {"micro_batch": 8}  # so only one process has several
+    if "halves" in faults
     else {}
 )
 accelerator = Accelerator(run_dir="real-run", log_with="tensorboard" if "reporting" in faults else None, **options)

@@ -59,6 +59,7 @@ def test_a_score_of_one_share_in_a_text_file_fails_and_the_file_is_put_back(tmp_
         ("contrastive", "result on 1, 2 and 3", "in step 1, the gradient of"),
         ("contrastive thirds", "result on 1, 2 and 3", "in step 1, the gradient of"),
         ("average thirds", "result on 1, 2 and 3", "in the end, 0.weight differs"),
+        ("average halves", "result on 1, 2 and 3", "On one process, in micro-batches: in the end, 0.weight differs"),
         ("generator", "result on 1, 2 and 3", "the gradient of"),
         ("schedule", "result on 1, 2 and 3", "in step 10, the learning rate is"),
         ("collate", "result on 1, 2 and 3", "the gradient of"),
