@@ -33,7 +33,7 @@ FAULTS = {
     "contrastive_under_bitwise": {"loss": "mean", "bitwise": True, "micro_batch": 3},
     "ungathered_score": {},
     "printed_score": {},
-    "rate_from_the_loops_count": {"micro_batch": 2, "scheduler": None, "ending": "epochs"},
+    "rate_from_the_loops_count": {"micro_batch": 2, "scheduler": None, "sets_rate": False, "ending": "epochs"},
     "mixing_collate": {},
 }
 
