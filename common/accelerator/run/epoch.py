@@ -47,6 +47,7 @@ class Epoch:
         self.batches_before = run.position.batches
         self.has_trained = False
         self.bodies = 0  # that its training loop has begun
+        self.trained_body = 0  # the latest of them to call `backward`
         self.is_over = False  # the script has asked for the next epoch
         self.key = f"breaks in run {run.number}, epoch {run.position.epochs}"
         self.was_cut_off = False  # the script has kept the iterator, with batches left in it
@@ -163,6 +164,7 @@ class Epoch:
 
     def note_backward(self) -> None:
         self.has_trained = True
+        self.trained_body = self.bodies
         self.resume = None
         self.patched_enumerate.close()
         self.run.variables.stored = None
@@ -186,12 +188,17 @@ class Epoch:
 
     def post_break(self, loop: str) -> None:
         """The others may be waiting in another collective, which would never tell them."""
-        watch.post(self.key, json.dumps([watch.rank, loop, self.bodies if self.has_trained else 0]))
+        watch.post(self.key, json.dumps([watch.rank, loop, self.progress]))
+
+    @property
+    def progress(self) -> list[int]:
+        """A `break` may come before or after a body's `backward`."""
+        return [self.bodies, self.trained_body] if self.has_trained else [0, 0]
 
     def find_divergence(self) -> str | None:
         """Whether this process has gone on in a loop that another has left. The watch's thread asks."""
-        for rank, loop, bodies in map(json.loads, watch.notes(self.key)):
-            if (self.has_trained and self.bodies > bodies) or (loop == "epochs" and self.is_over):
+        for rank, loop, progress in map(json.loads, watch.notes(self.key)):
+            if self.progress > progress or (loop == "epochs" and self.is_over):
                 return (
                     f"process {rank} left the loop over the {loop}, by `break` or an error, and process {watch.rank} "
                     "went on. All must decide alike: gather the score that decides, with gather_for_metrics."
