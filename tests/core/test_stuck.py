@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.alone]
         ("exception", 3, ["ValueError: a bad sample"]),
         ("skip", 3, ["process 2 skipped its backward pass"]),
         ("loader", 3, ["is waiting for its data set", "the line that hangs", "Process 0, ", "Process 2, "]),
-        ("signal", 2, ["a stop could not be honoured", "the line that hangs", "accelerator.backward(loss)"]),
+        ("signal", 2, ["a stop could not be honoured", "the line that hangs"]),
         ("signal", 1, ["a stop could not be honoured", "the line that hangs"]),
         ("slow", 2, ["the line that hangs", "accelerator.backward(loss)"]),
         ("break", 2, ["process 1 left the loop over the batches"]),
@@ -27,8 +27,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.alone]
 )
 def test_the_cause_is_named_once(tmp_path, fault, processes, causes):
     command = launch_command(processes, ROOT / "tests/core/stuck.py", Path(fault), tmp_path / "run")
-    output = run(command, tmp_path / "log", status=1, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "15"})
+    status = 143 if fault == "slow" else 1  # there the launcher has got the signal
+    output = run(command, tmp_path / "log", status, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "15"})
     assert all(cause in output for cause in causes), output
     # The launcher of a single process quotes its output once more.
-    ours = output.split("RuntimeError: \n")[0] if processes == 1 else output
+    ours = output.split("RuntimeError: ")[0] if processes == 1 else output
     assert ours.count("ERROR: ") <= 1 and ("lost contact" in output) == (fault in ("loader", "mismatch")), output

@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -44,6 +44,7 @@ KNOWN_FAILURES = {
 class Watch:
     def __init__(self) -> None:
         self.store: Any = None
+        self.store_lock = threading.Lock()
         self.name = ""  # of this attempt
         self.rank = 0
         self.timeout = float("inf")  # of a collective, in seconds
@@ -60,16 +61,27 @@ class Watch:
             self.rank = dist.get_rank()
             self.store = dist.PrefixStore(self.name, store())
 
-    def post(self, key: str, note: str) -> None:
-        if self.store:
+    @contextlib.contextmanager
+    def reached_store(self) -> Iterator[Any]:
+        """None while an earlier request has no answer, as behind a cut link: the store would wait for that one."""
+        is_free = self.store_lock.acquire(timeout=GRACE_SECONDS)
+        try:
             with contextlib.suppress(dist.DistError):
-                self.store.append(key, f"{note}\0")
+                yield self.store if is_free else None
+        finally:
+            if is_free:
+                self.store_lock.release()
+
+    def post(self, key: str, note: str) -> None:
+        with self.reached_store() as reached:
+            if reached:
+                reached.append(key, f"{note}\0")
 
     def notes(self, key: str) -> list[str]:
         """What the processes have posted under it so far."""
-        with contextlib.suppress(dist.DistError):
-            if self.store and self.store.check([key]):
-                return self.store.get(key).decode().split("\0")[:-1]
+        with self.reached_store() as reached:
+            if reached and reached.check([key]):
+                return reached.get(key).decode().split("\0")[:-1]
         return []
 
     def start(self) -> None:
@@ -136,7 +148,7 @@ class Watch:
             patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause) + GRACE_SECONDS
             if now > max(asked_at, self.progress_at) + patience:
                 self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
-            if now > self.progress_at + GRACE_SECONDS and (divergence := self.find_divergence()):
+            if now > self.progress_at + GRACE_SECONDS and (divergence := within_grace(self.find_divergence)):
                 self.end(self.failure_elsewhere() or divergence)
         for descriptor in pipe:
             os.close(descriptor)
@@ -145,12 +157,7 @@ class Watch:
         self.post("failures", f"process {self.rank} failed: {error}")
 
     def failure_elsewhere(self) -> str | None:
-        """In a thread, since the store may lie behind a cut link."""
-        found: list[str] = []
-        reader = threading.Thread(target=lambda: found.extend(self.notes("failures")), daemon=True)
-        reader.start()
-        reader.join(GRACE_SECONDS)
-        return next(iter(found), None)
+        return within_grace(lambda: next(iter(self.notes("failures")), None))
 
     def lost_contact(self, cause: str) -> str:
         return self.failure_elsewhere() or (
@@ -200,6 +207,15 @@ atexit.register(watch.at_exit)
 
 def show(text: str) -> None:
     os.write(2, f"{text}\n".encode(errors="replace"))  # one write, so that the processes' lines do not mix
+
+
+def within_grace(question: Callable[[], str | None]) -> str | None:
+    """In a thread, since the store may lie behind a cut link."""
+    answers: list[str | None] = []
+    reader = threading.Thread(target=lambda: answers.append(question()), daemon=True)
+    reader.start()
+    reader.join(GRACE_SECONDS)
+    return next(iter(answers), None)
 
 
 def exit_as_stopped(how_to_go_on: str, *_: object) -> None:
