@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from common import Accelerator
+from common.accelerator.run.evaluation import Evaluations
 from common.errors import UserError
 
 KILL_AT = 7  # inside the second epoch
@@ -88,6 +89,7 @@ def main(root):
 
     if size == 2:
         for name, fault in faults.REFUSED.items():
+            Evaluations.newest = None  # each case stands for a launch of its own
             with pytest.raises(UserError) as refusal:
                 fault(maker(here / name)())
             report[name] = refusal.value.message

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from common import Accelerator, optim
 from common.accelerator.processes.exchange import collectives
+from common.accelerator.run.evaluation import Evaluations
 from common.errors import UserError
 
 RULES = {}
@@ -117,9 +118,10 @@ def seeding_fixes_an_evaluations_noise(make):
         accelerator, noises = make(number), []
         loader = accelerator.prepare(DataLoader(range(7), 3, shuffle=True))
 
-        def evaluate(*_, seed=seed, draw=draw, loader=loader, noises=noises):
+        def evaluate(*_, seed=seed, draw=draw, loader=loader, noises=noises, accelerator=accelerator):
             seed(7)
             noises.append([[(ids.tolist(), float(draw(1)[0])) for ids in loader] for _ in range(2)])
+            accelerator.reduce(torch.zeros(1))  # or it would be a score of one share
 
         fit(accelerator, mlp(), opening=evaluate)
         assert noises[0][0] == noises[1][0] == noises[2][0] != noises[0][1]
@@ -318,6 +320,7 @@ def the_timeout_is_the_one_asked_for(make):
 def main(root):
     root.mkdir(parents=True, exist_ok=True)
     for name, function in RULES.items():
+        Evaluations.newest = None  # each case stands for a launch of its own
 
         def make(number=0, name=name, **options):
             return Accelerator(run_dir=root / name / str(number), **{"config": {}} | options)

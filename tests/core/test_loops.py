@@ -101,7 +101,8 @@ def test_what_would_be_wrong_is_refused_on_each_process(root, name):
         assert REFUSED[name].__doc__ in json.loads((root / f"2/report-{rank}.json").read_text())[name]
     folder = root / "2" / name / "0"
     assert not (folder / "results.json").exists()
-    assert checkpoint_steps(folder) == ([4] if "step 8" in REFUSED[name].__doc__ else [])
+    saved = [4, 8, 12] if name.endswith("and_checkpoint") else []
+    assert checkpoint_steps(folder) == ([4] if "step 8" in REFUSED[name].__doc__ else saved)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -46,7 +46,7 @@ class Evaluations:
     def iterate(self, loader: Loader) -> Iterator[Any]:
         try:
             yield from self.batches(loader)
-        except Exception:
+        except (Exception, UserError):
             self.latest = None  # it has given no score, and the script may catch the error
             raise
 
