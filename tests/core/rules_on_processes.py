@@ -121,7 +121,8 @@ def seeding_fixes_an_evaluations_noise(make):
         def evaluate(*_, seed=seed, draw=draw, loader=loader, noises=noises, accelerator=accelerator):
             seed(7)
             noises.append([[(ids.tolist(), float(draw(1)[0])) for ids in loader] for _ in range(2)])
-            accelerator.reduce(torch.zeros(1))  # or it would be a score of one share
+            for ids in loader:
+                accelerator.gather_for_metrics(ids)  # or it would be a score of one share
 
         fit(accelerator, mlp(), opening=evaluate)
         assert noises[0][0] == noises[1][0] == noises[2][0] != noises[0][1]
