@@ -106,8 +106,9 @@ class Variables:
         left_alone = {*self.handed_over, *map(id, self.ignored)}
         now = Snapshot(self.scopes(), left_alone, self.saved_tensors(), None if is_first else self.start)
         modules = self.modules()
-        for scope in () if is_first else modules.keys() - self.known_scopes:
-            # Imported within the loop. What its functions assign to, they may have changed already.
+        imported_in_loop = set() if is_first else modules.keys() - self.known_scopes
+        for scope in imported_in_loop:
+            # What its functions assign to, they may have changed already.
             assigned = frames.declared_global(modules[scope])
             of_module = {key: each for key, each in now.signatures.items() if key[0] == scope}
             self.start.signatures |= of_module
