@@ -63,6 +63,7 @@ def read_rows(
 ) -> Iterator[tuple[list[str], list[Any], np.ndarray]]:
     """Yields chunks: the header, the file's columns with their numbers spelt plainly, and the model's features."""
     from common.data.tables import cells, columns, doubts, numbers  # pandas is slow to import
+    from common.data.tables.encoding import features
 
     used = card["spec"]["columns"]
     problems: list[str] = []
@@ -85,7 +86,7 @@ def read_rows(
         for index, name in enumerate(table.header):
             if numeric.get(cells.key(name), decimal == ","):
                 texts[index] = numbers.plain_numbers(texts[index], decimal).fillna(texts[index])
-        yield table.header, texts, columns.features(typed, used)
+        yield table.header, texts, features(typed, used)
     options.settle(drift.doubts())
     if not drift.rows:
         raise UserError(f"{path} has a header and no rows.")

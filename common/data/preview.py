@@ -64,7 +64,7 @@ def in_turn(labels: np.ndarray) -> np.ndarray:
 
 
 def draw_table(figure: Figure, data: Data) -> None:
-    from common.data.tables.columns import widths
+    from common.data.tables.encoding import widths
 
     rows = data.train.rows[:2000]
     target = data.spec["target"]

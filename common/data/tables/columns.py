@@ -1,7 +1,7 @@
-"""A table's text to model features, the same way in training and in prediction."""
+"""A table's text to numbers, dates and categories, the same way in training and in prediction."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from common.data.tables.cells import Table
 from common.data.tables.dates import OPEN_END, days_since_1970
 from common.errors import MOST_LISTED, UserError
 
-MOST_CATEGORIES = 100  # per column; rarer ones are encoded like those that training never saw
+MOST_ONE_HOT = 100  # categories of a column
 WITH_UNIT = r"^\s*([+-]?[\d.,]*\d)\s*([^\d\s.,+-][^\d]{0,11}|[a-z]+[23])\s*$"
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx)|^(index|row|no|nr|row ?(names?|number)))$|[a-z](Id|ID)$")
 
@@ -66,7 +66,7 @@ class Typing:
         """As in `74 hp`, if that is how most cells are. A few texts with several endings are categories."""
         texts, gaps, rows = self.distinct(name)
         units = texts[~gaps].head(1000).str.extract(WITH_UNIT)[1].str.strip()
-        if units.nunique() > 1 and len(texts) <= min(MOST_CATEGORIES, len(rows) / 2):
+        if units.nunique() > 1 and len(texts) <= min(MOST_ONE_HOT, len(rows) / 2):
             return None
         if len(units) > 10 and units.notna().mean() > 0.9 and (units == units.mode()[0]).mean() > 0.5:
             return units.mode()[0]
@@ -138,69 +138,3 @@ class Typing:
         if "date_format" in column:
             return self.days(column["name"], column["date_format"])
         return self.numbers(column["name"], column.get("unit", ""))
-
-
-def scale(name: str, values: np.ndarray) -> Column:
-    deviation = np.nanstd(values) if varies(values) else 1.0
-    return {"name": name, "mean": float(np.nanmean(values)), "std": float(deviation)}
-
-
-def varies(values: np.ndarray) -> bool:
-    return bool(np.fmin.reduce(values) < np.fmax.reduce(values))
-
-
-def fit(column: Column, values: Values, keep_constant: bool, notes: list[str]) -> Column | None:
-    """Completes a column from its training rows, or says why it is left out."""
-    name = column["name"]
-    if "categories" not in column:
-        gaps = np.isnan(values)
-        if not gaps.all() and (keep_constant or gaps.any() or varies(values)):
-            # A weight that never trained would turn another value into noise.
-            only_gaps = {} if keep_constant or varies(values) else {"constant": True}
-            return scale(name, values) | {"has_missing": bool(gaps.any())} | column | only_gaps
-        notes.append(f"the column {name} is {'empty' if gaps.all() else 'constant'} in training, so it is left out.")
-        return None
-    counts = {key: count for key, count in values.value_counts().items() if key and count}
-    if len(counts) > max(10, sum(counts.values()) / 2):
-        notes.append(f"the column {name} is left out: with {len(counts):,} different texts it looks like an id.")
-        return None
-    if not keep_constant and list(counts.values()) == [len(values)]:
-        notes.append(f"the column {name} is constant in training, so it is left out.")
-        return None
-    if len(counts) > MOST_CATEGORIES:
-        notes.append(f"the column {name} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are used.")
-    return column | {"categories": sorted(sorted(counts, key=lambda key: (-counts[key], key))[:MOST_CATEGORIES])}
-
-
-def widths(columns: list[Column]) -> list[int]:
-    return [
-        len(c["categories"]) if "categories" in c else 1 + c["has_missing"] + 3 * ("date_format" in c) for c in columns
-    ]
-
-
-def features(frame: Mapping[str, Values], columns: list[Column]) -> np.ndarray:
-    """A gap in a number becomes the mean, and is flagged. A category never seen in training is all zeros."""
-    rows = []
-    for column in columns:
-        values = frame[column["name"]]
-        if "categories" in column:
-            rows += list(codes(values, column) == np.arange(len(column["categories"]))[:, None])
-            continue
-        gaps = np.isnan(values := np.asarray(values))
-        rows.append(np.where(gaps | column.get("constant", False), 0, (values - column["mean"]) / column["std"]))
-        if "date_format" in column:  # its place in the year, the week and the day, each from -1 to 1
-            phases = values / 365.2425, np.floor(values + 3) / 7, values
-            rows += [np.where(gaps, 0, 2 * (phase % 1) - 1) * used for phase, used in zip(phases, column["cycles"])]
-        if column["has_missing"]:
-            rows.append(gaps)
-    return np.ascontiguousarray(np.array(rows, np.float32).T)
-
-
-def cycles(days: np.ndarray) -> list[bool]:
-    """Which of the year, the week and the day the training rows go round."""
-    return [bool(np.nanmax(days) - np.nanmin(days) > 365), varies(np.floor(days) % 7), varies(days % 1)]
-
-
-def codes(values: Values, column: Column) -> np.ndarray:
-    values = pd.Categorical(values)
-    return pd.Index(column["categories"], dtype=str).get_indexer(values.categories)[values.codes]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from common.data.tables.columns import Column, Values, codes
+from common.data.tables.columns import Column, Values
+from common.data.tables.encoding import codes
 from common.errors import MOST_LISTED, a_few
 
 FEWEST_ROWS = 10  # that drift stops for

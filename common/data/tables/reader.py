@@ -15,8 +15,8 @@ from common.data import decisions, folders, hold_out, hub
 from common.data.cache import Writer
 from common.data.read_options import ReadOptions
 from common.data.splits import cut_splits
-from common.data.tables import cells, columns, doubts, grouping, numbers
-from common.data.tables.columns import Column, Values, features
+from common.data.tables import cells, columns, doubts, encoding, grouping, numbers
+from common.data.tables.columns import Column, Values
 from common.errors import UserError, a_few, refuse_if_any
 
 TOTALS = re.compile(r"(?:grand |sub)?totals?:?|sum|summe|gesamt")
@@ -74,7 +74,9 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             chunk = {name: values[piece] for name, values in typed.items()}
             targets = ((chunk[target] - spec["target"]["mean"]) / spec["target"]["std"]).astype(np.float32)
             own = {name: values[piece] for name, values in traits[split].items() if name != "trait_hash"}
-            writer.add(split, chunk[""].tolist(), inputs=features(chunk, spec["columns"]), targets=targets, **own)
+            writer.add(
+                split, chunk[""].tolist(), inputs=encoding.features(chunk, spec["columns"]), targets=targets, **own
+            )
     if (more := len(notes) - MOST_NOTES) > 0:
         notes[MOST_NOTES:] = [f"and {more:,} more about single columns: data.json lists those that are used."]
     writer.close(spec, notes)
@@ -92,7 +94,7 @@ def hold_out_key(parts: list[tuple[str, columns.Typing]], options: ReadOptions) 
 
 def traits_of(train: Typed, kinds: list[Column], target: str, key: tuple[str, Column] | None) -> dict[str, np.ndarray]:
     """What the hold-out goes by. Rows are equal if the columns that a model would get are."""
-    used = [kind["name"] for kind in kinds if columns.fit(kind, train[kind["name"]], False, [])]
+    used = [kind["name"] for kind in kinds if encoding.fit(kind, train[kind["name"]], False, [])]
     hashes = pd.util.hash_pandas_object(pd.DataFrame({name: train[name] for name in (*used, target)}), index=False)
     traits = dict.fromkeys(["trait_hash", "trait_equal"], hashes.to_numpy())
     if key and key[0] == "group":
@@ -193,26 +195,26 @@ def joined(pieces: list[Values]) -> Values:
 
 
 def first_readers_spec(train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, notes: list[str]) -> Spec:
-    fitted = [column for kind in kinds if (column := columns.fit(kind, train[kind["name"]][rows], True, notes))]
-    scaled = columns.scale(target["name"], train[target["name"]][rows])
-    return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
+    fitted = [column for kind in kinds if (column := encoding.fit(kind, train[kind["name"]][rows], True, notes))]
+    scaled = encoding.scale(target["name"], train[target["name"]][rows])
+    return {"columns": fitted, "features": sum(encoding.widths(fitted)), "target": scaled}
 
 
 def fit_spec(train: Typed, rows: np.ndarray, kinds: list[Column], target: Column, notes: list[str]) -> Spec:
     fitted = []
     for kind in kinds:
         values = train[kind["name"]][rows]
-        if not (column := columns.fit(kind, values, False, notes)):
+        if not (column := encoding.fit(kind, values, False, notes)):
             continue
         if "date_format" in column:
-            column["cycles"] = columns.cycles(values)
+            column["cycles"] = encoding.cycles(values)
         elif "categories" in column:
-            column["known_share"] = float((columns.codes(values, column) >= 0).mean())
+            column["known_share"] = float((encoding.codes(values, column) >= 0).mean())
         else:
             column["range"] = [float(np.nanmin(values)), float(np.nanmax(values))]
         fitted.append(column)
-    scaled = columns.scale(target["name"], train[target["name"]][rows]) | target
-    return {"columns": fitted, "features": sum(columns.widths(fitted)), "target": scaled}
+    scaled = encoding.scale(target["name"], train[target["name"]][rows]) | target
+    return {"columns": fitted, "features": sum(encoding.widths(fitted)), "target": scaled}
 
 
 def log_scale(values: np.ndarray, deviation: float) -> Column:
