@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from common.data import ridge
 from common.data.splits import Split
 
 PENALTIES = [1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0, 1e3, 1e4]  # the features are standardised
@@ -43,19 +45,13 @@ def best_penalty(train: Split) -> float:
 
 def solve(train: Split, penalties: list[float]) -> tuple[Tensor, Tensor]:
     """The weights and the offset for each penalty."""
-    means = sum(torch.column_stack(piece).sum(0) for piece in pieces(train)) / torch.tensor(len(train))
-    centred = (torch.column_stack(piece) - means for piece in pieces(train))  # the target is the last column
-    if len(train) < len(means):  # then the system over the rows is the smaller one
-        rows, targets = torch.cat(list(centred)).tensor_split([-1], dim=1)
-        weights = solutions(rows @ rows.T, targets[:, 0], penalties) @ rows
-    else:
-        products = torch.as_tensor(sum(piece.T @ piece for piece in centred))
-        weights = solutions(products[:-1, :-1], products[:-1, -1], penalties)
-    return weights, means[-1] - weights @ means[:-1]
+    slopes, offsets = ridge.solve(partial(weighted_pieces, train), penalties)
+    return slopes[..., 0], offsets.flatten()
 
 
-def solutions(matrix: Tensor, vector: Tensor, penalties: list[float]) -> Tensor:
-    return torch.stack([torch.linalg.solve(matrix + each * torch.eye(len(matrix)), vector) for each in penalties])
+def weighted_pieces(train: Split) -> Iterator[ridge.Piece]:
+    for rows, targets in pieces(train):
+        yield rows, targets[:, None], torch.ones_like(targets[:, None])
 
 
 def squared_errors(split: Split, weights: Tensor, offsets: Tensor) -> Tensor:

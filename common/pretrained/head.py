@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from common.accelerator import Progress, as_saved, on_main, say
 from common.augment import preprocess
-from common.data import Split
+from common.data import Split, ridge
 from common.errors import UserError
 
 # The same on any number of processes, so that they round alike. More would fault their memory in at each pass.
@@ -94,7 +94,7 @@ def solve(features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, clas
     targets = F.one_hot(labels, classes).double()
     answers = torch.zeros(len(PENALTIES), *targets.shape)
     for is_held in folds == folds.unique()[:, None]:
-        slopes, offsets = ridge(features[~is_held], targets[~is_held], weights[~is_held], PENALTIES)
+        slopes, offsets = fit_ridge(features[~is_held], targets[~is_held], weights[~is_held], PENALTIES)
         answers[:, is_held] = (features[is_held] @ slopes + offsets).float()
     best = torch.stack([(each - targets).square().sum(1) @ weights for each in answers]).argmin()
     doubt = 1 / (len(labels) + 1)  # or answers that are all right would be made ever sharper
@@ -103,19 +103,14 @@ def solve(features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor, clas
         for factor in SHARPNESSES
     ]
     sharpness = SHARPNESSES[torch.stack(losses).argmin()]
-    (slopes,), (offsets,) = ridge(features, targets, weights, PENALTIES[best, None])
+    (slopes,), (offsets,) = fit_ridge(features, targets, weights, PENALTIES[best, None])
     accuracy = weights[answers[best].argmax(1) == labels].sum() / weights.sum()
     spread = features.var(0).sum() / features.square().mean(0).sum()
     return Fit({"weight": sharpness * slopes.T, "bias": sharpness * offsets[0]}, accuracy.item(), spread.item())
 
 
-def ridge(features: Tensor, targets: Tensor, weights: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+def fit_ridge(features: Tensor, targets: Tensor, weights: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
     """The slopes and the offsets for each penalty."""
     shares = (weights / weights.sum())[:, None]
-    centre = (shares * features).sum(0, keepdim=True)
-    centred = features - centre
-    variances, directions = torch.linalg.eigh(centred.T @ (shares * centred))
-    covariances = directions.T @ (centred.T @ (shares * targets))
-    padded = variances + penalties[:, None] * variances.mean() + 1e-12
-    slopes = directions @ (covariances / padded[..., None])
-    return slopes, (shares * targets).sum(0) - centre @ slopes
+    variance = (shares * (features - shares.T @ features).square()).sum(0).mean()
+    return ridge.solve(lambda: [(features, targets, shares)], (penalties * variance + 1e-12).tolist())

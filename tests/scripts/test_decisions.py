@@ -9,7 +9,7 @@ from helpers import refusal, results, rewind, script, script_file, weight_gap, w
 
 from common import options
 from common.data import cache, hold_out
-from common.data.tables import columns
+from common.data.tables import encoding
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path_without_reports")
 FLAGS = "--data table.csv --target y --checkpoint-period 30 --keep-checkpoints 9"
@@ -37,7 +37,7 @@ def unfinished():
 @pytest.fixture
 def new_defaults(monkeypatch, tmp_path):
     monkeypatch.setattr(hold_out, "SPLIT_SEED", 1)
-    monkeypatch.setattr(columns, "MOST_CATEGORIES", 2)
+    monkeypatch.setattr(encoding, "MOST_ONE_HOT", 2)
     monkeypatch.setenv("DDP_RECIPES_CACHE", str(tmp_path / "another-cache"))
 
 

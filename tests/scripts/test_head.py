@@ -30,13 +30,18 @@ def backbone(tmp_path, monkeypatch):
     return weights
 
 
-def test_the_head_is_ridge_regressions():
+@pytest.mark.parametrize("width", [8, 50])
+def test_the_head_is_ridge_regressions_by_the_smaller_system(width, monkeypatch):
+    sides = []
+    cholesky = torch.linalg.cholesky
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda matrix: sides.append(len(matrix)) or cholesky(matrix))
     rng = np.random.default_rng(0)
-    features, targets, weights = rng.normal(2, size=(30, 50)), rng.random((30, 3)), rng.random(30)
-    (slopes,), (offsets,) = head.ridge(*map(torch.tensor, (features, targets, weights, np.array([0.5]))))
+    features, targets, weights = rng.normal(2, size=(30, width)), rng.random((30, 3)), rng.random(30)
+    (slopes,), (offsets,) = head.fit_ridge(*map(torch.tensor, (features, targets, weights, np.array([0.5]))))
     variance = np.cov(features.T, aweights=weights, ddof=0).diagonal().mean()
     expected = Ridge(0.5 * variance * weights.sum()).fit(features, targets, weights)
     assert np.allclose(slopes.T, expected.coef_) and np.allclose(offsets[0], expected.intercept_)
+    assert sides == [min(30, width)]
 
 
 @pytest.mark.parametrize("signal", [0, 0.3])
