@@ -20,9 +20,10 @@ Recipes = dict[str, dict[str, Any]]
 MAY_CHANGE = {"data", "epochs", "max_steps", "batch_size", "global_batch_size", "score_period", "best_by", "accept"}
 DOUBTS = """
     sentinels wild-target row-numbers drift overlap stray-ids instances ignored-pixels several-labels gap-labels
-    label-case
+    label-case absent-files
 """.split()
 ACCEPT_HELP = f"the doubted data is as it seems: {', '.join(DOUBTS)}"
+LABEL_PATTERN_HELP = r"its first group finds the class in a file's name, as '^(\w+)\.' does in cat.0.jpg"
 
 
 class StoredRun(NamedTuple):
@@ -90,6 +91,24 @@ def encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError:
         raise argparse.ArgumentTypeError(f"Python knows no encoding {name}") from None
+
+
+def date_format(text: str) -> str:
+    _, _, spelling = text.partition("=")
+    directives = re.findall("%(.?)", spelling)
+    if not directives or len(set(directives)) < len(directives) or not set(directives) <= set("aAbBdfHIjmMpSyYzZ"):
+        raise argparse.ArgumentTypeError(f"expected COLUMN=FORMAT, such as 'sold=%d/%m/%Y', not {text}")
+    return text
+
+
+def label_pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text} is no regular expression: {error}") from None
+    if not groups:
+        raise argparse.ArgumentTypeError(f"put the part of {text} that is the class in parentheses")
+    return text
 
 
 def fold(text: str) -> list[int]:
@@ -245,6 +264,7 @@ class Parser(argparse.ArgumentParser):
         self._task = "classification"
         add = partial(self._shared_flag, topic="data")
         add("--labels", None, "tables of file names and labels, for a flat folder", nargs="+", metavar="FILE")
+        add("--label-pattern", None, LABEL_PATTERN_HELP, type=label_pattern, metavar="REGEX")
         add(
             "--resize",
             None,
@@ -276,6 +296,15 @@ class Parser(argparse.ArgumentParser):
             nargs="+",
             action="extend",
             metavar="VALUE",
+        )
+        add(
+            "--date-format",
+            [],
+            "how a column spells its dates, as in 'sold=%%d/%%m/%%Y'",
+            nargs="+",
+            action="extend",
+            type=date_format,
+            metavar="COLUMN=FORMAT",
         )
         add("--order-by", None, "hold out the latest rows by this column", metavar="COLUMN")
         add("--dates", True, "read dates as numbers", action=argparse.BooleanOptionalAction)
@@ -376,6 +405,8 @@ class Parser(argparse.ArgumentParser):
             self.error("--bitwise needs both --global-batch-size and --batch-size: they fix the micro-batches")
         if getattr(args, "fold", None) and args.val_fraction == 0:
             self.error("--fold holds a fold out, and --val-fraction 0 nothing")
+        if getattr(args, "label_pattern", None) and args.labels:
+            self.error("give either --labels or --label-pattern")
         if getattr(args, "order_by", None) and args.group_by:
             self.error("give either --group-by or --order-by")
         if args.best_by and self._scores and args.best_by[4:] not in self._scores:

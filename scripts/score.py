@@ -29,6 +29,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     reading = parser.add_argument_group("as in training, and by default the run's", argument_default=argparse.SUPPRESS)
     add = reading.add_argument
     add("--labels", nargs="+", metavar="FILE", help="tables of file names and labels; the run's only on its own data")
+    add("--label-pattern", type=options.label_pattern, metavar="REGEX", help=options.LABEL_PATTERN_HELP)
     add("--image-column", metavar="NAME", help="the images' column in Hub or Parquet data")
     add("--label-column", metavar="NAME", help="the labels' or masks' column")
     add("--images", metavar="PATTERN", help="paths under --data, such as 'photos/{split}/{id}.jpg'")
@@ -110,9 +111,9 @@ TASKS: dict[str, tuple[type[Metrics], Any]] = {
 
 
 def load(model: Any, given: dict[str, Any]) -> Data:
-    """The run's tables of labels, and its decimal mark, are taken only for its own files."""
+    """The run's tables or pattern of labels, and its decimal mark, are taken only for its own files."""
     is_own = Path(given.get("data", model.args.data)).resolve() == Path(model.args.data).resolve()
-    forgotten = {} if is_own else {"labels": None, "decimal": None}
+    forgotten = {} if is_own else {"labels": None, "label_pattern": None, "decimal": None}
     return load_for_model(Namespace(**vars(model.args) | forgotten | given), model.card)
 
 

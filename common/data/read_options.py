@@ -24,6 +24,7 @@ class ReadOptions:
     image_column: str | None = None
     label_column: str | None = None
     labels: list[str] | None = None
+    label_pattern: str | None = None
     resize: str | None = None
 
     images: str | None = None
@@ -38,6 +39,7 @@ class ReadOptions:
     categorical: Any = ()
     decimal: str | None = None
     missing: list[str] | None = None
+    date_format: Any = ()
     dates: bool | None = None
     log_scale: bool = False  # the script's model applies it
 
