@@ -74,9 +74,10 @@ def describe(spec: dict[str, Any]) -> dict[str, str]:
     if "columns" in spec:
         takes = (
             f"float32 (N, {spec['features']}), following 'columns'. A number is (value - mean) / std, or 0 if it is "
-            "missing or 'constant'. A date is such a number in days since 1970, then its place from -1 to 1 in the "
-            "year, week and day, each times its 'cycles' entry. With 'has_missing', a 1 for a gap or a 0 follows. "
-            "Lower-cased text is one-hot over its 'categories'."
+            "missing, 'constant' or outside 'wild_beyond'. A date is such a number in days since 1970, then "
+            "its place from -1 to 1 in the year, week and day, each times its 'cycles' entry. With "
+            "'has_missing', a 1 for a gap or a 0 follows. Lower-cased text is one-hot over its 'categories'. Where "
+            "these have 'effects', it is one number instead: its effect, or 0 if it has none."
         )
         gives = f"float32 (N, 1): {spec['target']['name']}, in its own units."
     else:

@@ -19,7 +19,7 @@ from common.accelerator import Lock, as_json, read_json, write_whole
 from common.data.splits import Arrays
 from common.errors import UserError
 
-FORMAT = 5  # raise it whenever the same files would decode differently
+FORMAT = 6  # raise it whenever the same files would decode differently
 
 
 class Writer:

@@ -15,7 +15,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from common.accelerator import as_json, on_main, once_per_machine, printable, read_json, say, table
-from common.data import baseline, cache, checks, decisions, folders, hub, linear, outputs, summary, synthetic
+from common.data import baseline, cache, checks, decisions, effects, folders, hub, linear, outputs, summary, synthetic
 from common.data.images import reader as classification
 from common.data.masks import reader as segmentation
 from common.data.read_options import ReadOptions
@@ -162,6 +162,7 @@ def _load(
     if context.base_run:
         data.seen_before = context.base_run.trained_on
     _leave_out_seen(data)
+    effects.cross_fit(data, is_fitted_elsewhere=bool(context.base_run))
     data.line = on_main(lambda: linear.fit(data.train)) if task == "regression" else None
     data.summary, data.baseline = on_main(lambda: _inspect(data, options, record))
     if run:

@@ -14,7 +14,7 @@ from common.accelerator import HIDDEN
 from common.data import folders, parallel
 from common.data.images import pictures
 from common.data.read_options import ReadOptions
-from common.errors import UserError, refuse_if_any
+from common.errors import UserError, refuse_if_any, warn
 
 Card = dict[str, Any]
 
@@ -61,7 +61,7 @@ def read_rows(
     encoding: str | None,
     accept: Sequence[str] = (),
 ) -> Iterator[tuple[list[str], list[Any], np.ndarray]]:
-    """Yields chunks: the header, the file's columns with their numbers spelt plainly, and the model's features."""
+    """Yields chunks: the header, the file's columns, and the model's features."""
     from common.data.tables import cells, columns, doubts, numbers  # pandas is slow to import
     from common.data.tables.encoding import features
 
@@ -74,19 +74,22 @@ def read_rows(
         if not any(each.startswith(hidden.partition(HIDDEN)[0]) for each in missing):
             raise UserError(f"the run has stored its --missing as {hidden}. Pass that flag again, as in training.")
     drift = doubts.Drift(card["spec"])
-    numeric = {column["name"]: not column.keys() & {"categories", "date_format"} for column in used}
-    for table in cells.read_chunks(path, list(numeric), options.encoding):
+    notes: list[str] = []
+    for table in cells.read_chunks(path, [column["name"] for column in used], options.encoding):
+        table.refuse_repeated(doubts.once_named(card["spec"]))
+        notes = notes or table.notes()
         decimal = table.decimal_mark(decimal)
         typing = columns.Typing(table, decimal, [*missing, *(options.missing or [])], problems)
         typed = {column["name"]: typing.read(column) for column in used}
         refuse_if_any(problems, "fix these cells, or name a gap as in --missing COLUMN=VALUE:")
         drift.add(typed)
-        options.settle([each for name in numeric if numeric[name] for each in doubts.sentinel(name, typed[name])])
+        options.settle(doubts.sentinels([typed], doubts.amounts(card["spec"])))
         texts = [column.to_pandas() for column in table.cells]
-        for index, name in enumerate(table.header):
-            if numeric.get(cells.key(name), decimal == ","):
-                texts[index] = numbers.plain_numbers(texts[index], decimal).fillna(texts[index])
+        if decimal == ",":  # the predictions beside them have a point
+            texts = [numbers.with_decimal_point(each) for each in texts]
         yield table.header, texts, features(typed, used)
+    for note in notes:
+        warn(note)
     options.settle(drift.doubts())
     if not drift.rows:
         raise UserError(f"{path} has a header and no rows.")

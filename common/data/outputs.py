@@ -15,7 +15,7 @@ from common.data.cache import cache_root, fingerprint
 from common.errors import UserError, refuse_if_any
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+SIGNED_NUMBER = re.compile(r"[+-][$€£¥]?[\d,.]*\d\.?([eE][+-]?\d+| ?%|[KkMB])?")
 
 
 def refuse_foreign(paths: Iterable[Path], overwrite: bool, inputs: Iterable[Path] = ()) -> None:

@@ -64,8 +64,6 @@ def in_turn(labels: np.ndarray) -> np.ndarray:
 
 
 def draw_table(figure: Figure, data: Data) -> None:
-    from common.data.tables.encoding import widths
-
     rows = data.train.rows[:2000]
     target = data.spec["target"]
     columns = data.spec["columns"]
@@ -73,10 +71,13 @@ def draw_table(figure: Figure, data: Data) -> None:
     values = data.train.arrays["targets"][rows] * target["std"] + target["mean"]
     figure.suptitle(f"{panels.short(target['name'])} against the first columns, in {len(rows):,} training rows")
     figure.add_subplot(3, 4, 1, title=panels.short(target["name"]), ylabel="rows").hist(values, 30)
-    blocks = np.split(features, np.cumsum(widths(columns)), axis=1)
+    blocks = [features[:, span] for span in data.feature_spans]
     for place, column, block in zip(range(2, SAMPLES + 1), columns, blocks):
         axes = figure.add_subplot(3, 4, place, title=panels.short(column["name"]))
-        if "categories" in column:
+        if "effects" in column:
+            positions = block[:, 0]
+            axes.set(xlabel=f"effect of the category, of {len(column['categories']):,}")
+        elif "categories" in column:
             positions = np.where(block.any(1), block.argmax(1), np.nan)
             if len(column["categories"]) <= 8:
                 axes.set_xticks(range(block.shape[1]), [name[:10] for name in column["categories"]], rotation=30)

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import itertools
 import json
 import zlib
 from collections.abc import Iterable, Sequence
@@ -159,6 +160,12 @@ class Data:
         return [1, self.spec["channels"], *self.spec["image_size"][::-1]]
 
     @property
+    def feature_spans(self) -> list[slice]:
+        """Where each of a table's columns lies among the features."""
+        ends = itertools.accumulate(map(width_of, self.spec["columns"]), initial=0)
+        return [slice(start, end) for start, end in itertools.pairwise(ends)]
+
+    @property
     def tile_side(self) -> int | None:
         """Of the training images with masks, if they were all one square size."""
         sides = np.unique(self.train.arrays.get("full_shape", []))
@@ -177,6 +184,16 @@ class Data:
         ):
             return []
         return dataclasses.replace(self.evaluation[0], rows=np.sort(self.evaluation[0].rows)).names()
+
+
+def width_of(column: dict[str, Any]) -> int:
+    """How many features a table's column gives."""
+    if "effects" in column:
+        return 1
+    if "categories" in column:
+        return len(column["categories"])
+    cycles = 3 if "date_format" in column else 0
+    return 1 + cycles + column["has_missing"]
 
 
 def _agreed(data: Data) -> Data:

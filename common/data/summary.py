@@ -95,6 +95,8 @@ def as_lines(summary: dict[str, Any], task: str | None) -> str:
 
 
 def treatment_of(column: dict[str, Any]) -> str:
+    if "effects" in column:
+        return f"categorical ({len(column['categories'])} categories, by their effects on the target)"
     if "categories" in column:
         return f"categorical ({len(column['categories'])} categories)"
     if "unit" in column:

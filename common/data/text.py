@@ -21,5 +21,5 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
                 return path.open(encoding=name, newline="")
     raise UserError(
         f"{path} is not text in {encoding or 'UTF-8'}. Name its encoding, as in --encoding cp1252 for Excel's files in "
-        "Western languages, or save it as CSV in UTF-8 if it is a workbook or an archive."
+        "Western languages, or save it as CSV in UTF-8 if it is an archive, or another workbook than .xlsx."
     )

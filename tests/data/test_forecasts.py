@@ -144,3 +144,22 @@ def test_no_score_is_of_rows_that_were_trained_on():
     (RUN / "trained_on.json").unlink()
     assert "--accept overlap" in refusal(score, "--data both")
     score("--data both --accept overlap")
+
+
+def test_shops_with_one_calendar_are_a_forecast_and_a_category():
+    data = table(shop=np.repeat(range(12), 20), date=np.tile(MONTHS[:20], 12))
+    assert sorted(data.evaluation[0].rows % 20) == sorted([16, 17, 18, 19] * 12)
+    assert data.summary["treatments"]["shop"].startswith("categorical")
+    visits = MONTHS[np.argsort(NOISE)].values.reshape(12, 20)
+    assert "--group-by 'patient'" in refusal(
+        lambda: table(patient=np.repeat(range(12), 20), date=np.sort(visits).ravel())
+    )
+
+
+@pytest.mark.parametrize("name", ["product_id", "sku"])
+def test_an_id_that_repeats_is_asked_about(name):
+    products = np.argsort(NOISE) % 180
+    codes = [f"p{n}" for n in products]
+    assert f"--group-by '{name}'" in refusal(lambda: table(**{name: codes}, y=NOISE[products]))
+    assert table(title=codes).summary["skipped"] == ["title"]  # its repeats have other targets
+    assert table(**{name: codes}, x=NOISE[products], y=NOISE[products]).spec["features"] == 1  # whole rows repeat

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import parse, refusal, train
+from helpers import parse, predict, refusal, train
 
 from common.data import load_table
 from common.data.tables import numbers
@@ -66,7 +66,7 @@ def test_parquet_gives_what_csv_gives(tmp_path):
         (text() + "1.0,b c\n", ["line 22 has 2 cells"]),
         (text() + "1,5,b c,3\n", ["line 22 has 4 cells"]),
         (text().replace("price", "cost"), ["no column Price", "size, café, cost"]),
-        (text().replace("café", "Size"), ["several columns", "size"]),
+        (text().replace("café", "Price"), ["several columns", "price"]),
         ("name,a,price\nx,1,2\ny,2,3\nTotal,3,5\n", ["line 4", "totals"]),
         ("a;price\n1.234;5\n2.345;6\n", ["1.234", "--decimal"]),
         ('a,price\n"1,234",5\n"2,345",6\n', ["1,234", "--decimal"]),
@@ -100,11 +100,6 @@ def test_scaling_and_categories_come_from_the_training_split_alone(tmp_path):
     # a, a is missing, u, v, 10, 20
     assert data.train.arrays["inputs"].tolist() == [[-1, 0, 1, 0, 1, 0], [1, 0, 0, 1, 0, 1], [0, 1, 0, 1, 1, 0]]
     assert data.evaluation[0].arrays["inputs"].tolist() == [[0, 1, 0, 0, 0, 1]]
-
-
-def test_many_categories_do_not_become_many_features(tmp_path):
-    content = text([["town", "price"]] + [[f"town {n % 900}", str(n)] for n in range(5000)])
-    assert load(tmp_path, content).spec["features"] == 100
 
 
 @pytest.mark.parametrize("model", ["mlp", "linear"])
@@ -200,3 +195,51 @@ def test_a_stored_run_keeps_its_reading_of_na(tmp_path):
     args = parse("regression", "--target price --data", tmp_path / "t.csv")
     args.reader_version = 1
     assert load_table(args).spec["columns"][0]["categories"] == ["as", "eu"]
+
+
+def test_a_workbook_gives_what_its_text_gives(tmp_path):
+    frame = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=30), "region": ["NA", "EU", None] * 10})
+    frame = frame.assign(size=[1.125, None, 3] * 10, price=np.arange(30) / 8)
+    frame.to_excel(tmp_path / "table.xlsx", index=False, startrow=2)
+    data = load_table(parse("regression", "--target price --data", tmp_path / "table.xlsx"))
+    expected = load(tmp_path, frame.to_csv(index=False))
+    assert data.digest == expected.digest
+    assert load_table(parse("regression", "--target price --data", tmp_path)).summary["skipped"] == ["table.xlsx"]
+    (tmp_path / "table.xlsx").write_bytes(b"PK\x03\x04")
+    assert "table.xlsx" in refusal(load_table, parse("regression", "--target price --data", tmp_path / "table.xlsx"))
+
+
+def test_rows_may_lack_their_last_empty_cells(tmp_path, capsys):
+    notes = ["note", *["new", "", ""] * 7]
+    whole = text([[*row, note] for row, note in zip(ROWS, notes)])
+    assert load(tmp_path, whole.replace(",\n", "\n")).digest == load(tmp_path, whole).digest
+    assert capsys.readouterr().err.count("13 rows lack their last cells") == 1
+
+
+def test_two_features_of_one_name_are_both_read_and_predicted_from(tmp_path, capsys):
+    assert load(tmp_path, text().replace("café", "Size")).summary["columns"] == ["size", "size (2)"]
+    assert "several columns called size" in capsys.readouterr().err
+    train("regression", tmp_path / "run", "--epochs 1 --target price --data", tmp_path / "table.csv")
+    predict(tmp_path / "run", tmp_path / "table.csv", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith("size,Size,price,prediction\n")
+
+
+def test_predictions_stand_beside_the_cells_as_they_were(tmp_path):
+    rows = [["share", "budget", "price"], *([f"{n - 5}%", f"${n}.2M", str(n)] for n in range(30))]
+    load(tmp_path, text(rows))
+    train("regression", tmp_path / "run", "--epochs 1 --target price --data", tmp_path / "table.csv")
+    predict(tmp_path / "run", tmp_path / "table.csv", tmp_path / "out.csv")
+    assert [line.split(",")[:3] for line in (tmp_path / "out.csv").read_text().splitlines()] == rows
+
+
+def test_joined_files_keep_their_own_names_lines_and_decimal_marks(tmp_path):
+    expected = load(tmp_path, text()).train.arrays["inputs"].copy()
+    (tmp_path / "table.csv").unlink()
+    (tmp_path / "a.csv").write_text(text(ROWS[:8]))
+    (tmp_path / "b.csv").write_text(text([ROWS[0], *ROWS[8:14]]))
+    (tmp_path / "c.csv").write_text(text([ROWS[0], *ROWS[14:]], ";").replace(".", ","))
+    data = folder(tmp_path)
+    assert np.array_equal(data.train.arrays["inputs"], expected)
+    assert sorted(data.train.names() + data.evaluation[0].names()) == sorted([*range(7), *range(6), *range(7)])
+    (tmp_path / "b.csv").write_text(text([ROWS[0], *ROWS[8:14]]).replace("10.00", "ten"))
+    assert "b.csv, line 3, column size: 'ten'" in refusal(folder, tmp_path)

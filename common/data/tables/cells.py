@@ -1,15 +1,17 @@
 """Table files as people save them, read as text cells: whole to train on, or in chunks to predict."""
 
+import bisect
 import contextlib
 import csv
+import io
 import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+from python_calamine import CalamineError
 
 from common.data.tables import numbers
 from common.data.text import open_text
@@ -24,6 +27,7 @@ from common.errors import UserError, a_few, refuse_if_any
 
 CHUNK_ROWS = 20_000
 HEADER_WITHIN_ROWS = 100
+WORKBOOK = ".xlsx"
 DELIMITERS = ",;\t|"
 NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 
@@ -48,6 +52,22 @@ def is_named(name: str) -> bool:
     return bool(name) and not name.startswith(("unnamed:", "__index_level_"))
 
 
+def distinct_keys(header: list[str]) -> list[str]:
+    """The second column called area is `area (2)`."""
+    keys: dict[str, None] = {}
+    for place, name in enumerate(map(key, header)):
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        free = next(each for each in itertools.chain([name], numbered) if each not in keys)
+        keys[free if is_named(name) else f"unnamed: {place}"] = None
+    return list(keys)
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int
+    names: list[str]
+
+
 @dataclass
 class Table:
     """Every cell is text."""
@@ -56,26 +76,73 @@ class Table:
     header: list[str]
     cells: list[pa.ChunkedArray]
     lines: np.ndarray  # of each row in its file; in Parquet, the rows from 1
-    delimiter: str | None
+    found_header: Header | None = None  # of a text file
+    short_rows: int = 0  # that lacked their last cells
+    later_origins: list[tuple[int, str]] = field(default_factory=list)  # of joined files, each with its first row
 
     def __post_init__(self) -> None:
-        self.columns = {key(name): column for name, column in zip(self.header, self.cells) if is_named(key(name))}
+        self.spellings = dict(zip(distinct_keys(self.header), self.header))
+        self.columns = {name: column for name, column in zip(self.spellings, self.cells) if is_named(name)}
         self._plain: dict[tuple[str, str], np.ndarray | None] = {}
 
     @classmethod
     def of_arrow(cls, table: pa.Table, origin: str, wanted: list[str], first_row: int = 1) -> "Table":
         check_header(table.schema.names, origin, wanted)
-        return cls(
-            origin, table.schema.names, list(map(as_text, table.columns)), np.arange(len(table)) + first_row, None
-        )
+        return cls(origin, table.schema.names, list(map(as_text, table.columns)), np.arange(len(table)) + first_row)
 
     @classmethod
     def joined(cls, chunks: list["Table"]) -> "Table":
+        if len(chunks) == 1:
+            return chunks[0]
         cells = [
             pa.chunked_array([part for each in column for part in each.chunks])
             for column in zip(*(each.cells for each in chunks))
         ]
-        return replace(chunks[0], cells=cells, lines=np.concatenate([each.lines for each in chunks]))
+        starts = itertools.accumulate(len(each.lines) for each in chunks)
+        return replace(
+            chunks[0],
+            cells=cells,
+            lines=np.concatenate([each.lines for each in chunks]),
+            short_rows=sum(each.short_rows for each in chunks),
+            later_origins=[
+                (start, after.origin)
+                for start, (before, after) in zip(starts, itertools.pairwise(chunks))
+                if after.origin != before.origin
+            ],
+        )
+
+    @property
+    def repeated(self) -> list[str]:
+        """The names that several columns have."""
+        return [name for name, count in Counter(map(key, self.header)).items() if count > 1 and is_named(name)]
+
+    def refuse_repeated(self, names: Sequence[str]) -> None:
+        refuse_if_any([name for name in self.repeated if name in names], f"{self.origin} has several columns called:")
+
+    def notes(self) -> list[str]:
+        """What was mended in reading."""
+        notes = []
+        if self.short_rows:
+            notes.append(f"{self.origin}: {self.short_rows:,} rows lack their last cells, which are read as empty.")
+        if repeated := self.repeated:
+            notes.append(
+                f"{self.origin} has several columns called {a_few(repeated)}. The second is '{repeated[0]} (2)' here."
+            )
+        return notes
+
+    def place(self, row: int) -> str:
+        """Its file and line."""
+        origins = [(0, self.origin), *self.later_origins]
+        _, origin = origins[bisect.bisect(origins, row, key=lambda each: each[0]) - 1]
+        return f"{origin}, {'line' if self.found_header else 'row'} {self.lines[row]}"
+
+    def last_rows(self) -> list[int]:
+        """Of each file."""
+        return [*(start - 1 for start, _ in self.later_origins), len(self.lines) - 1]
+
+    def row_numbers(self) -> np.ndarray:
+        """Within each file."""
+        return np.concatenate([np.arange(size) for size in np.diff(self.last_rows(), prepend=-1)])
 
     def plain_numbers(self, name: str, decimal: str) -> np.ndarray | None:
         """The fast way, for a column with nothing but bare numbers and empty cells."""
@@ -93,7 +160,7 @@ class Table:
         return self._plain[name, decimal]
 
     def decimal_mark(self, given: str | None) -> str:
-        if given or not self.delimiter:
+        if given or not self.found_header:
             return given or "."
         # Columns of bare numbers all tell the same story, so a few of them will do.
         bare = dict.fromkeys(name for name in self.columns if self.plain_numbers(name, ".") is not None)
@@ -101,18 +168,25 @@ class Table:
             *itertools.islice(bare, 30),
             *itertools.islice((name for name in self.columns if name not in bare), 100),
         ]
-        texts = [self.columns[name][:2000].to_pandas().set_axis(self.lines[:2000]) for name in telling]
-        return numbers.likelier_mark(pd.concat(texts), self.delimiter, self.origin)
+        tops = [self.columns[name][:2000] for name in telling]
+        texts = pa.chunked_array([chunk for top in tops for chunk in top.chunks], pa.string())
+        return numbers.likelier_mark(texts, self.lines[:2000], self.found_header.delimiter, self.origin)
 
 
-def read_whole(path: Path, wanted: list[str], encoding: str | None) -> Table:
-    if not (chunks := list(read_chunks(path, wanted, encoding, fits_in_memory=True))):
+def read_whole(path: Path, wanted: list[str], encoding: str | None, likely_header: Header | None = None) -> Table:
+    if not (chunks := list(read_chunks(path, wanted, encoding, likely_header, fits_in_memory=True))):
         raise UserError(f"{path} has a header and no rows.")
     return Table.joined(chunks)
 
 
-def read_chunks(path: Path, wanted: list[str], encoding: str | None, fits_in_memory: bool = False) -> Iterator[Table]:
-    """The header is the row that has the `wanted` names."""
+def read_chunks(
+    path: Path,
+    wanted: list[str],
+    encoding: str | None,
+    likely_header: Header | None = None,
+    fits_in_memory: bool = False,
+) -> Iterator[Table]:
+    """The header is the row that has the `wanted` names. `likely_header` is that of a file beside this one."""
     try:
         if path.suffix.lower() == ".parquet":
             done = 0
@@ -120,12 +194,19 @@ def read_chunks(path: Path, wanted: list[str], encoding: str | None, fits_in_mem
                 yield Table.of_arrow(pa.table(batch), str(path), wanted, first_row=done + 1)
                 done += len(batch)
             return
-        with open_text(path, encoding) as file:
-            found = find_header(file, path, wanted)
-            clean = fits_in_memory and read_clean(file, path, *found)
-            yield from [clean] if clean else read_delimited(file, path, *found)
-    except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
+        with first_sheet(path) if path.suffix.lower() == WORKBOOK else open_text(path, encoding) as file:
+            header = likely_header if likely_header and has_header(file, likely_header) else None
+            header = header or find_header(file, path, wanted)
+            clean = fits_in_memory and read_clean(file, path, header)
+            yield from [clean] if clean else read_delimited(file, path, header)
+    except (OSError, UnicodeError, csv.Error, pa.ArrowException, CalamineError) as error:
         raise UserError(f"cannot read {path} as a table: {str(error)[:300]}") from None
+
+
+def first_sheet(path: Path) -> TextIO:
+    """As the text that a spreadsheet would save of it."""
+    sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="calamine")
+    return io.StringIO(sheet.to_csv(header=False, index=False), newline="")
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -141,11 +222,14 @@ def rows_of(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     return ((reader.line_num, row) for row in reader if "".join(row).strip().strip("\x1a"))
 
 
-def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, and the header's line and names.
+def has_header(file: TextIO, header: Header) -> bool:
+    rows = itertools.islice(rows_of(file, header.delimiter), header.line)
+    return (header.line, header.names) in rows
 
-    The header is the row with the most of the wanted names, under the delimiter that splits the most lines alike.
-    """
+
+def find_header(file: TextIO, path: Path, wanted: list[str]) -> Header:
+    """The row with the most of the wanted names, under the delimiter that splits the most lines alike."""
+    file.seek(0)
     wanted_keys = set(map(key, wanted))
 
     def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
@@ -170,8 +254,8 @@ def find_header(file: TextIO, path: Path, wanted: list[str]) -> tuple[str, int, 
         header.pop()
     if is_data(header, [row for line, row in tops[delimiter] if line != header_line]):
         raise UserError(f"{path} has no header: its first rows are data. Add a first line that names the columns.")
-    check_header(header, str(path), wanted)
-    return delimiter, header_line, header
+    check_header(header, f"the first sheet of {path}" if path.suffix.lower() == WORKBOOK else str(path), wanted)
+    return Header(delimiter, header_line, header)
 
 
 def is_data(header: list[str], others: list[list[str]]) -> bool:
@@ -183,8 +267,9 @@ def is_data(header: list[str], others: list[list[str]]) -> bool:
     return all(any(row[index : index + 1] == [cell] for row in others) for index, cell in words)
 
 
-def read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Table | None:
+def read_clean(file: TextIO, path: Path, found: Header) -> Table | None:
     """Many times faster than `read_delimited`, which takes over unless each line is simply one row."""
+    delimiter, header_line, header = found
     file.seek(0)
     body = ("".join(itertools.islice(file, header_line)) and file.read()).rstrip("\r\n").encode()
     spaced_quote = b'"' in body and re.search(re.escape(delimiter.encode()) + b' +"', body)  # `in` is far quicker
@@ -208,7 +293,7 @@ def read_clean(file: TextIO, path: Path, delimiter: str, header_line: int, heade
     suspects = table.filter(suspect).to_pandas().values.tolist() if pc.any(suspect).as_py() else []
     if len(table) != body.count(b"\n") + 1 or any(not "".join(row).strip() or repeats(row, header) for row in suspects):
         return None
-    return Table(str(path), header, table.columns, np.arange(len(table)) + header_line + 1, delimiter)
+    return Table(str(path), header, table.columns, np.arange(len(table)) + header_line + 1, found)
 
 
 def repeats(row: list[str], header: list[str]) -> bool:
@@ -216,22 +301,29 @@ def repeats(row: list[str], header: list[str]) -> bool:
     return all(key(cell) == key(name) for cell, name in zip(row, header)) and len(row) >= len(header)
 
 
-def read_delimited(file: TextIO, path: Path, delimiter: str, header_line: int, header: list[str]) -> Iterator[Table]:
+def read_delimited(file: TextIO, path: Path, found: Header) -> Iterator[Table]:
+    delimiter, header_line, header = found
     width = len(header)
+    has_gaps = False  # in the last column
     body = ((line, row) for line, row in rows_of(file, delimiter) if line > header_line and not repeats(row, header))
     while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
+        short = [row for row in chunk.values() if len(row) < width]
+        # One short row, where no other lacks that cell, is cut or shifted. Spaces cannot show which cell is empty.
+        has_gaps = has_gaps or sum(not "".join(row[width - 1 :]).strip() for row in chunk.values()) > 1
+        may_be_short = has_gaps and delimiter != " "
         ragged = [
             f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
             for line, row in chunk.items()
-            if len(row) < width or "".join(row[width:]).strip()
+            if (len(row) < width and not may_be_short) or "".join(row[width:]).strip()
         ]
-        refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns, but:")
+        refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns. Mend these rows:")
+        for row in short:
+            row += [""] * (width - len(row))
         cells = [pa.chunked_array([[row[index] for row in chunk.values()]], pa.string()) for index in range(width)]
-        yield Table(str(path), header, cells, np.array(list(chunk)), delimiter)
+        yield Table(str(path), header, cells, np.array(list(chunk)), found, len(short))
 
 
 def check_header(header: list[str], origin: str, wanted: list[str]) -> None:
-    names = Counter(key(name) for name in header if key(name))
+    names = set(distinct_keys(header))
     if missing := [name for name in wanted if key(name) not in names]:
         raise NoColumn(f"{origin} has no column {a_few(missing)}. Its columns seem to be: {a_few(header, 20)}")
-    refuse_if_any([name for name, count in names.items() if count > 1], f"{origin} has several columns called:")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from common.data.tables import cells, dates, numbers
 from common.data.tables.cells import Table
 from common.data.tables.dates import OPEN_END, days_since_1970
-from common.errors import MOST_LISTED, UserError
+from common.errors import MOST_LISTED, UserError, a_few
 
 MOST_ONE_HOT = 100  # categories of a column
 WITH_UNIT = r"^\s*([+-]?[\d.,]*\d)\s*([^\d\s.,+-][^\d]{0,11}|[a-z]+[23])\s*$"
@@ -24,11 +24,15 @@ Values = Any  # floats with NaN for gaps, or a pd.Categorical with "" for them
 class Typing:
     """Reads one file's columns. Cells that are not what their column needs go to `problems`."""
 
-    def __init__(self, table: Table, decimal: str, missing: Sequence[str], problems: list[str]) -> None:
+    def __init__(
+        self, table: Table, decimal: str, missing: Sequence[str], problems: list[str], date_formats: Sequence[str] = ()
+    ) -> None:
         self.table = table
         self.decimal = decimal
         self.problems = problems
         self.gap_values = missing
+        pairs = (given.rpartition("=") for given in date_formats)
+        self.given_formats = {cells.key(name): date_format for name, _, date_format in pairs}
 
     def missing(self, name: str) -> list[str]:
         """Each of --missing is a value for all columns, or COLUMN=VALUE."""
@@ -47,13 +51,10 @@ class Typing:
         return texts, gaps.to_numpy(), encoded.indices.to_numpy()
 
     def report(self, name: str, wrong: np.ndarray, kind: str) -> None:
-        unit = "line" if self.table.delimiter else "row"
         rows = np.flatnonzero(wrong)
         for row in rows[:MOST_LISTED].tolist():
             cell = self.table.columns[name][row].as_py()[:40]
-            self.problems.append(
-                f"{self.table.origin}, {unit} {self.table.lines[row]}, column {name}: '{cell}' is not {kind}"
-            )
+            self.problems.append(f"{self.table.place(row)}, column {name}: '{cell}' is not {kind}")
 
     def is_numeric(self, name: str) -> bool:
         if self.table.plain_numbers(name, self.decimal) is not None:
@@ -79,11 +80,18 @@ class Typing:
             return False
         return bool(pc.any(pc.match_substring_regex(self.table.columns[name], r"^\s*0\d+\s*$")).as_py())
 
+    def is_named_as_id(self, name: str) -> bool:
+        return bool(ID_NAME.search(self.table.spellings[name]))
+
     def is_id(self, name: str) -> bool:
+        """In the first file, since the next may count from 1 again."""
         values = self.table.plain_numbers(name, self.decimal)
-        if values is None or len(values) < 20 or (np.floor(values) != values).any():
+        if values is None or (np.floor(values) != values).any():
             return False
-        if any(ID_NAME.search(spelt) for spelt in self.table.header if cells.key(spelt) == name):
+        values = values[: self.table.last_rows()[0] + 1]
+        if len(values) < 20:
+            return False
+        if self.is_named_as_id(name):
             return len(np.unique(values)) == len(values)
         return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
@@ -108,18 +116,39 @@ class Typing:
         keys = [cells.without_zero_fraction(key) if whole_numbers else key for key in map(cells.key, texts)]
         return pd.Categorical(["" if gap or key in missing else key for key, gap in zip(keys, gaps)])[rows]
 
-    def date_formats(self, name: str) -> list[str]:
-        if self.table.plain_numbers(name, self.decimal) is not None:
-            return []
+    def date_texts(self, name: str) -> pd.Series:
+        """The different ones that may be dates."""
+        values = self.table.plain_numbers(name, self.decimal)
+        if values is not None and not dates.may_be_compact(values):
+            return pd.Series([], dtype=str)
         texts, gaps, _ = self.distinct(name)
-        return dates.formats(texts[~gaps & ~texts.str.contains(OPEN_END)].str.strip())
+        return texts[~gaps & ~texts.str.contains(OPEN_END)].str.strip()
+
+    def date_formats(self, name: str) -> list[str]:
+        if name in self.given_formats:
+            return [self.given_formats[name]]
+        texts = self.date_texts(name)
+        return dates.formats(texts) if len(texts) else []
 
     def date_format(self, name: str) -> str | None:
+        """Of a column that is used, so dates that cannot be read for sure stop the run."""
         formats = self.date_formats(name)
+        texts = self.date_texts(name)
+        column = f"{self.table.origin}, column {name}"
         if len(formats) > 1:
+            flags = " or ".join(f"--date-format '{name}={each}'" for each in formats[:2])
             raise UserError(
-                f"{self.table.origin}, column {name}: dates such as '{self.table.columns[name][0]}' may give the day "
-                "or the month first. Save them as 2024-01-31, or pass --no-dates."
+                f"{column}: dates such as '{texts.iloc[0]}' may give the day or the month first. Pass {flags}"
+            )
+        if formats and dates.century_gap(days_since_1970(texts, formats[0]), formats[0]) is not None:
+            raise UserError(
+                f"{column}: its years have two digits and lie on both sides of 1969, so 68 would be read as 2068. "
+                f"Save them with four digits, or pass --drop '{name}'."
+            )
+        if not formats and len(texts) and (examples := dates.mixed_spellings(texts)):
+            raise UserError(
+                f"{column}: its dates have several spellings, as in {a_few(examples, 3)}. Save them all as 2024-01-31, "
+                f"or pass --drop '{name}'. If one format does fit, pass --date-format '{name}=FORMAT'."
             )
         return formats[0] if formats else None
 

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from common.data.tables.columns import Column, Values
-from common.data.tables.encoding import codes
+from common.data.tables.encoding import codes, is_wild
 from common.errors import MOST_LISTED, a_few
 
 FEWEST_ROWS = 10  # that drift stops for
@@ -18,17 +19,56 @@ SOMEWHAT = "somewhat "
 Doubt = tuple[str, str]  # its name for --accept, and what is doubted
 
 
-def sentinel(name: str, values: np.ndarray) -> list[Doubt]:
-    """A repeated value that looks like a code, and lies far beyond all the others, often stands for 'not measured'."""
-    values = values[:: 1 + len(values) // 100_000]
-    for end in np.fmin.reduce(values), np.fmax.reduce(values):
-        if (count := np.count_nonzero(values == end)) >= max(3, len(values) / 200):
-            rest = values[(values != end) & ~np.isnan(values)]
-            is_code = re.fullmatch(r"-999+(\.9+)?|9999+(\.9+)?", f"{end:.10g}") or end < 0 <= rest.min(initial=0)
-            if is_code and len(np.unique(rest)) > 10 and np.abs(rest - end).min() > rest.std():
-                share = f"{count / len(values):.0%} of the column {name} is {end:.10g}, far from its other values."
-                return [("sentinels", f"{share} If that stands for a gap, pass --missing '{name}={end:.10g}'")]
-    return []
+def amounts(spec: dict[str, Any]) -> list[str]:
+    return [column["name"] for column in spec["columns"] if not column.keys() & {"categories", "date_format"}]
+
+
+def once_named(spec: dict[str, Any] | None) -> list[str]:
+    """The columns that a model must find just one of."""
+    columns = spec["columns"] if spec else []
+    return [column["name"] for column in columns if spec and column["name"] not in spec.get("repeated_names", [])]
+
+
+def sentinels(splits: Sequence[Mapping[str, Values]], names: list[str]) -> list[Doubt]:
+    """One doubt for all the columns, with the flag that answers it."""
+    columns = {name: np.concatenate([split[name] for split in splits]) for name in names}
+    ends = {name: (np.fmin.reduce(values), np.fmax.reduce(values)) for name, values in columns.items()}
+    found_codes = dict.fromkeys(end for name in names for end in ends[name] if is_sentinel(end, columns[name]))
+    findings = []
+    flags = []
+    for code in found_codes:
+        # Where one column has shown a code, less will do in the others.
+        found = [name for name in names if code in ends[name] and distance(code, columns[name]) > 0.25]
+        for name in found:
+            is_code = columns[name] == code
+            findings.append(f"{100 * is_code.mean():.2g}% of the column {name} is {code:.10g}")
+        is_elsewhere = any(code in values for name, values in columns.items() if name not in found)
+        if len(found) > 1 and not is_elsewhere:
+            flags.append(f"{code:.10g}")
+        else:
+            flags += [f"'{name}={code:.10g}'" for name in found]
+    if not findings:
+        return []
+    advice = f"If that stands for a gap, pass --missing {' '.join(flags)}"
+    return [("sentinels", f"{a_few(findings)}, far from the other values. {advice}")]
+
+
+def is_sentinel(end: float, values: np.ndarray) -> bool:
+    """A value that looks like a code, and lies far beyond all the others, often stands for 'not measured'."""
+    is_nines = re.fullmatch(r"-999+(\.9+)?|9999+(\.9+)?", f"{end:.10g}")
+    if not (is_nines or end < 0):
+        return False
+    rest = values[(values != end) & ~np.isnan(values)]
+    if not (is_nines or rest.min(initial=0) >= 0) or distance(end, values) <= 1:
+        return False
+    is_likely = np.count_nonzero(values == end) >= 3 or (is_nines and end < 0)
+    return bool(is_likely or np.abs(rest - end).min() > np.ptp(rest))
+
+
+def distance(end: float, values: np.ndarray) -> float:
+    """From the other values, in their deviations. Among a few different ones, none is far."""
+    rest = values[(values != end) & ~np.isnan(values)]
+    return np.abs(rest - end).min() / rest.std() if len(pd.unique(rest)) > 10 else 0.0
 
 
 def wild_target(name: str, values: np.ndarray, lines: np.ndarray) -> list[Doubt]:
@@ -82,6 +122,9 @@ class Drift:
             if "date_format" not in column and not column.get("constant"):  # new dates are later ones
                 low, high = column.get("range", [column["mean"] + each * column["std"] for each in (-6, 6)])
                 distances = np.maximum(low - values, values - high) / (high - low or 1)
+                wild = is_wild(values, column)
+                self.unlike[name, f"far outside {low:.5g} to {high:.5g}, and read as its mean,"] += wild.sum()
+                distances[wild] = 0
                 self.unlike[name, f"far outside {low:.5g} to {high:.5g}"] += (distances > self.reach).sum()
                 is_near = (distances > 0.1) & (distances <= self.reach)
                 self.unlike[name, f"{SOMEWHAT}outside {low:.5g} to {high:.5g}"] += is_near.sum()

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from common.errors import UserError
 
@@ -26,13 +28,32 @@ def plain_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     return text.str.replace(group, "", regex=True).str.replace(",", ".").str.replace("%", "e-2").where(valid)
 
 
+def with_decimal_point(cells: pd.Series) -> pd.Series:
+    """Bare numbers that have a decimal comma are respelt, and every other cell stays."""
+    return plain_numbers(cells, ",").where(cells.str.fullmatch(r"[\s\d.,eE+-]+")).fillna(cells)
+
+
 def parse(cells: pd.Series, decimal: str) -> np.ndarray:
     values = plain_numbers(cells, decimal).astype("float64").to_numpy()
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def likelier_mark(cells: pd.Series, delimiter: str, origin: str) -> str:
-    """The decimal mark under which more cells are numbers. Where both fit but disagree, only the user knows."""
+def likelier_mark(texts: pa.ChunkedArray, lines: np.ndarray, delimiter: str, origin: str) -> str:
+    """The decimal mark under which more cells are numbers. Where both fit but disagree, only the user knows.
+
+    `texts` holds one column after another.
+    """
+
+    def has(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+    # Two short cuts, for a folder of thousands of files: no cell speaks for the other mark.
+    thousands = r"\d\.\d{3}" if delimiter == ";" else r"\d\.\d{3}[. '’]\d"
+    if not has(rf"\d,|,\d|{thousands}"):
+        return "."
+    if delimiter == ";" and has(r"^-?\d+,\d+$") and not has(r"^[^.]*(\d\.|\.\d)[^.]*$|,\d{3}[, '’]"):
+        return ","
+    cells = texts.to_pandas().set_axis(np.resize(lines, len(texts)))
     point = parse(cells, ".")
     comma = parse(cells, ",")
     if lead := np.isnan(comma).sum() - np.isnan(point).sum():
