@@ -20,13 +20,13 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from common import Accelerator, continuing, options
 from common.accelerator import CONTINUE, join_processes, tune_gpus
-from common.data import Data, Split, decisions
+from common.data import Data, Split, decisions, explaining
 from common.errors import UserError, warn
 from common.sampling import ShuffledKeys
 
 Transform = Callable[[Tensor, Namespace, Tensor | None], Tensor]
 _LATEST_ROWS_NOTE = "The model has not learnt from the latest rows. For the final one, train with --val-fraction 0."
-_COLUMN_FLAGS = ("target", "drop", "categorical", "missing", "labels")
+_COLUMN_FLAGS = ("target", "drop", "categorical", "missing", "date_format", "labels", "label_pattern")
 _POINTS = 6  # on a curve
 _EVALUATION_BATCH = 32  # per process, unless --batch-size is given or the samples are small
 
@@ -161,6 +161,18 @@ def describe_run(accelerator: Accelerator, args: Namespace, schedule_steps: int,
         files["splits.json"] = splits = decisions.encoded([data.train, *data.evaluation])
         facts["split_digest"] = zlib.crc32(" ".join(each["rows"] for each in splits.values()).encode())
         accelerator.describe(facts=facts, files=files)
+
+
+def explain(accelerator: Accelerator, model: torch.nn.Module, args: Namespace, data: Data) -> None:
+    """Adds a table's `importance`, and the columns that give its target away, to the results."""
+    if not data.evaluation:
+        return
+    model = accelerator.unwrap_model(model, keep_torch_compile=False)
+    rows_trained = accelerator.updates * min(args.global_batch_size, len(data.train))
+    facts: dict[str, Any] = {"importance": explaining.importance(model, data, rows_trained)}
+    if names := explaining.giving_away(data):
+        facts["giving_away"] = names
+    accelerator.describe(facts=facts)
 
 
 class Scoring:

@@ -127,6 +127,7 @@ def main(args: Namespace) -> None:
     match_total(accelerator, model, trained_rows, spec)
     for split, loader in scoring.at_end():
         accelerator.log(evaluate(accelerator, model, loader, spec), split=split)
+    training.explain(accelerator, model, args, data)  # which columns matter
     accelerator.end_training()
 
 
@@ -174,10 +175,12 @@ def epochs_for(rows: int, features: int, usual: int) -> int:
 
 def fit_to_rows(model: nn.Module, data: Data) -> None:
     """The parts that no step trains."""
-    if ensemble := ensemble_in(model):
-        ensemble.place_pieces(data.train.some_inputs(2**18), len(data.train))
+    rows = data.train.some_inputs(2**18)
     if "order" in data.spec:
         model.weights, model.offset, model.spread = data.line
+        rows = model.for_network(rows)  # type: ignore[operator]
+    if ensemble := ensemble_in(model):
+        ensemble.place_pieces(rows, len(data.train))
 
 
 def ensemble_in(model: nn.Module) -> "Ensemble | None":

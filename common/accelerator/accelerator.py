@@ -134,7 +134,7 @@ class Accelerator(accelerate.Accelerator):
         facts: Row | None = None,
         files: Row | None = None,
     ) -> None:
-        """Adds what is known only once the data is loaded. Call it before `epochs`.
+        """Adds what is known only once the data is loaded. Call it before `epochs`, or with facts alone after them.
 
         flags       the script's options, which complete the config
         may_change  more of their keys that may differ on a resume
@@ -143,6 +143,8 @@ class Accelerator(accelerate.Accelerator):
         files       JSON files for the run's folder, by name; "model.json" adds to the run's own
         """
         self._refuse_if_looping("a description")
+        if self._run and self._run.is_open:
+            self._run.record.metadata |= secrets.hidden(facts or {})
         self._settings = self._settings.described(flags, may_change, command, facts, files)
         settings_files.watch(settings_files.named_in(self._settings.config))
 

@@ -50,7 +50,7 @@ def refuse_if_any(problems: Sequence[str], heading: str) -> None:
         problems = [cause if [cause] == names else f"{a_few(names, 3)}: {cause}" for cause, names in by_cause.items()]
     if problems:
         more = [f"and {len(problems) - MOST_LISTED:,} more"] if len(problems) > MOST_LISTED else []
-        raise UserError("\n  ".join([heading, *map(shortened, problems[:MOST_LISTED]), *more]))
+        raise UserError("\n  ".join([heading, *map(abridged, problems[:MOST_LISTED]), *more]))
 
 
 def warn(message: str) -> None:
@@ -64,15 +64,15 @@ def warn_once(message: str, detail: str = "") -> None:
         warn(message + detail)
 
 
-def shortened(line: str) -> str:
-    half = LONGEST_LINE // 2
-    return line if len(line) <= LONGEST_LINE else f"{line[:half]}…{line[-half:]}"
+def abridged(text: str, most: int = LONGEST_LINE) -> str:
+    """Without its middle, since the end of a path says most."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) :]}"
 
 
 def a_few(names: Sequence[object], most: int = 8) -> str:
     """A list that fits in a sentence."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(str(name)[:60] for name in names[:most]) + more
+    return ", ".join(abridged(str(name), 60) for name in names[:most]) + more
 
 
 def first_to_say(message: str) -> bool:

@@ -35,7 +35,8 @@ RELEASED = {
 # They mean something in a record that has them, so no split's scores stand under them.
 OPTIONAL_KEYS = set(
     """data data_digest data_probe split_digest best_step layers unsaved given journal flags title label description
-    closing_note train_legend output linear_baseline intervals is_result is_stretchable weights_1""".split()
+    closing_note importance giving_away train_legend output linear_baseline intervals is_result
+    is_stretchable weights_1""".split()
 )
 ALIASES = {"total_epochs": "epochs", "mask_column": "label_column"}
 

@@ -26,6 +26,7 @@ def classification(figure: SubFigure, metrics: Any, split: str) -> None:
     for axes, (image, true, guess) in zip(blank_grid(right, 3, 4).flat, metrics.examples):
         axes.imshow(image, cmap="gray", vmin=0, vmax=255)
         caption = names[guess] if guess == true else f"{names[guess]}\n({names[true]})"
+        caption = "\n".join(textwrap.fill(line, 14) for line in caption.splitlines())  # an image's width
         axes.set_title(caption, loc="center", fontsize=10, color=COLOURS["right" if guess == true else "wrong"])
 
 
@@ -89,6 +90,8 @@ def regression(figure: SubFigure, metrics: Any, split: str) -> None:
     left.axline((actual.mean(), actual.mean()), slope=1, color="black", linewidth=1)
     left.set(title=f"predicted against actual ({len(actual):,} {split} rows)")
     left.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
+    for axes in left, right:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
     right.scatter(predicted, actual - predicted, **dots)
     right.axhline(0, color="black", linewidth=1)
     right.set(title="residuals", xlabel=f"predicted {name}", ylabel="actual − predicted")

@@ -15,6 +15,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
 from ..console import cell, scalars
+from ..errors import abridged
+from .summary import important_columns
 
 STYLE: Any = {
     "text.parse_math": False,  # class names are text, dollar signs and all
@@ -29,6 +31,7 @@ LABELS = {"miou": "mIoU", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "top5_accur
 LABELS |= {"macro_f1": "macro-F1", "foreground_iou": "foreground IoU"}
 MOST_COLUMNS = 4
 MOST_CURVES = 12
+MOST_BARS = 15
 
 Row = dict[str, Any]
 
@@ -49,6 +52,8 @@ def draw_report(
     logged = [name for row in rows for name, value in row.items() if isinstance(value, float)]
     drawn = [name for name in dict.fromkeys(logged) if not re.fullmatch(r"lr(_\d+)?", name)]
     names = sorted(drawn, key=lambda name: (name != "loss", name != headline))[:MOST_CURVES]
+    if panel and len({row["step"] for row in rows}) == 1:  # each curve would be one dot
+        names = []
     lines = math.ceil(len(names) / MOST_COLUMNS)
     heights = [3.85 + 3 * (lines - 1)] if names else []
     if panel:
@@ -67,7 +72,11 @@ def draw_report(
         for place, name in enumerate(names, 1):
             axes = parts[0].add_subplot(lines, math.ceil(len(names) / lines), place)
             curves(axes, rows, name, results.get("train_legend", "train"))
-        if panel:
+        if panel and (falls := important_columns(results)):
+            left, right = parts[-1].subfigures(1, 2, width_ratios=[7, 3])
+            panel(left)
+            importance(right.subplots(), falls)
+        elif panel:
             panel(parts[-1])
 
     return as_png(draw, 14, max(5, sum(heights)))
@@ -85,6 +94,15 @@ def curves(axes: Axes, rows: list[Row], name: str, train_legend: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
+
+
+def importance(axes: Axes, falls: dict[str, float]) -> None:
+    shown = list(falls.items())[:MOST_BARS]
+    bars = axes.barh(range(len(shown)), [fall for _, fall in shown], color=COLOURS["validation"])
+    axes.bar_label(bars, [f"{fall:.3g}" if fall >= 0.001 else "" for _, fall in shown], padding=3)
+    axes.set_yticks(range(len(shown)), [abridged(name, 20) for name, _ in shown])
+    axes.set(title="importance", xlabel="fall in R² when shuffled", ylim=(max(len(shown), 6) - 0.4, -0.6))
+    axes.margins(x=0.3)
 
 
 def evened(points: list[tuple[int, float]]) -> list[tuple[int, float]]:

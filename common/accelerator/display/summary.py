@@ -12,6 +12,8 @@ from ..processes.machine import bfloat16_hint
 from ..saving.state import TrainingState
 from ..settings import CONTINUE
 
+TIE = 0.005  # between a model and a baseline
+
 Row = dict[str, Any]
 
 
@@ -73,9 +75,42 @@ def closing_lines(folder: Path, results: Row) -> str:
         f"Trained {source}for {steps} in {results['train_seconds']:,.1f} s "
         f"({results['train_samples_per_second']:,.0f} samples/s). Results are in {folder}"
     )
+    if splits:
+        lines += [*lost_to_baseline(results, splits[-1]), *about_columns(results)]
     if "closing_note" in results:
         lines.append(results["closing_note"])
     return "\n".join(lines)
+
+
+def lost_to_baseline(results: Row, split: str) -> list[str]:
+    """By the first of these scores that the run has, against the better baseline."""
+    scores = results["splits"][split]
+    name = next((name for name in ("r2", "miou", "accuracy") if scores.get(name) is not None), None)
+    rivals = [(results.get(rival, {}).get(split, {}).get(name), rival) for rival in ("baseline", "linear_baseline")]
+    theirs, rival = max((each for each in rivals if each[0] is not None), default=(None, ""))
+    if not name or theirs is None or theirs <= scores[name] + TIE:
+        return []
+    line = f"The model has lost to the {rival.replace('_', ' ')}: its {split} {name} is {cell(scores[name])}"
+    return [f"{line}, worse than {cell(theirs)}."]
+
+
+def about_columns(results: Row) -> list[str]:
+    lines = []
+    falls = [f"{name[:40]} {fall:.3g}" for name, fall in important_columns(results).items() if fall > 0]
+    if falls:
+        lines.append(f"Importance, as the fall in r2 when a column is shuffled: {', '.join(falls[:5])}")
+    if names := results.get("giving_away"):
+        lines.append(
+            f"A line on {a_few(names)} already gives the target. Leave out with --drop whatever is not known when you "
+            "predict, or the score means nothing."
+        )
+    return lines
+
+
+def important_columns(results: Row) -> dict[str, float]:
+    """Those that were measured, largest first."""
+    falls = results.get("importance")
+    return {name: fall for name, fall in falls.items() if isinstance(fall, float)} if isinstance(falls, dict) else {}
 
 
 def score_lines(results: Row, splits: list[str]) -> str:
