@@ -1,23 +1,21 @@
 """Which training samples are held out for validation, so that nothing of them is seen in training."""
 
 import json
-import os
 import re
-from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from common.data.images import copies
+from common.data.images import copies, families, splitter
 from common.data.read_options import ReadOptions
 from common.data.spread import spread_classes
 from common.errors import UserError
 
 SPLIT_SEED = 42  # not --seed, so that runs with different seeds are scored on the same samples
 DEFAULT_SHARE = 0.2
-STRETCHES = 5
-FEWEST_SUBJECTS = 10
+MOST_SHARED = 0.1  # of the different images. If several subjects have more, their names tell exposures or the like.
 
 Arrays = dict[str, np.ndarray]
 
@@ -46,16 +44,19 @@ def draw(arrays: Arrays, options: ReadOptions) -> tuple[np.ndarray, np.ndarray, 
         groups = groups_by_name(files, options.group_by or "")
 
     if groups is not None:
-        groups = with_copies(np.unique(groups, return_inverse=True)[1], arrays)
-        distinct, numbers = np.unique(groups, return_inverse=True)
-        held = by_key(shuffled(np.arange(len(distinct)))[numbers], share, options.fold)
+        distinct, groups = np.unique(groups, return_inverse=True)
+        if has_images(arrays):
+            units = with_copies(groups, arrays)
+            held = by_units(groups if units is None else units, [], arrays, share, options.fold)
+        else:
+            held = by_key(shuffled(np.arange(len(distinct)))[groups], share, options.fold)
         how = f"whole groups by {options.group_by}"
     elif "trait_order" in arrays:
         held = by_key(arrays["trait_order"], share, options.fold)
         how = "a stretch of time" if options.fold else "the latest rows"
     elif files and options.group_by != "none":
-        held = join_equal(by_name(files, arrays, share, options.fold), arrays)
-        how = "stretches of names"
+        held = by_units(*units_by_name(files, arrays), arrays, share, options.fold)
+        how = "subjects or stretches of names"
     else:
         kept_rows, held_rows = at_random(arrays, share, not options.fold, options.fold)
         if "trait_published" in arrays:
@@ -124,82 +125,53 @@ def by_key(keys: np.ndarray, share: float, which_fold: Any = None) -> np.ndarray
     return ranks >= max(1, int(np.abs(before - wanted).argmin()))
 
 
-def join_equal(held: np.ndarray, arrays: Arrays) -> np.ndarray:
-    """Each sample goes where one of its equals is: any, since the first may always be of the same exposure."""
-    if "trait_hash" not in arrays:
-        return held
+def leaders(arrays: Arrays) -> np.ndarray:
+    """For each sample, one of its equals: any, since the first may always be of the same exposure."""
     _, kind = np.unique(arrays.get("trait_equal", arrays["trait_hash"]), return_inverse=True)
-    order = np.arange(len(held))
+    order = np.arange(len(kind))
     if has_images(arrays):
         np.random.RandomState(SPLIT_SEED).shuffle(order)  # not `shuffled`, whose first ones are all trained on
-    first = order[np.unique(kind[order], return_index=True)[1]]
-    joined = held[first][kind]
-    if len(first) > 1 and not 0 < joined.sum() < len(joined):
-        return kind == kind[held.argmax()]
-    return joined if len(first) > 1 else held
+    firsts = order[np.unique(kind[order], return_index=True)[1]]
+    return firsts[kind] if len(firsts) > 1 else np.arange(len(kind))  # where all are equal, the checks say why
 
 
-def by_name(files: list[str], arrays: Arrays, share: float, fold: Any) -> np.ndarray:
-    """Stretches of names, spread through each class. Frames, slices and augmented copies have names side by side."""
-    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), file) for file in files]
-    rows = sorted(range(len(files)), key=padded.__getitem__)
-    labels = arrays["targets"].tolist() if arrays["targets"].ndim == 1 else [0] * len(files)
-    levels = [list(map(os.path.dirname, files)), list(map(family_of, files))]
-    start, end = ((fold[0] - 1) / fold[1], fold[0] / fold[1]) if fold else (1 - share, 1)
-    held = np.zeros(len(files), bool)
-    for units in (each for of_class in grouped(rows, labels).values() for each in series(of_class, levels)):
-        shares = np.array([len(unit) for unit in units]) / sum(map(len, units))
-        stretches = 1 if is_video(units, arrays["inputs"]) else min(STRETCHES, max(1, len(units) // 5))
-        places = (np.cumsum(shares) - shares / 2) * stretches % 1
-        is_chosen = (start <= places) & (places < end)
-        if not fold and len(units) > 1 and not 0 < shares[is_chosen].sum() <= 2 * share:  # a few uneven units
-            is_chosen = np.arange(len(units)) == np.abs(shares - share).argmin()
-        held[[row for unit, chosen in zip(units, is_chosen) if chosen for row in unit]] = True
-    return held
+def join_equal(held: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """Each sample goes where its leader is."""
+    if "trait_hash" not in arrays:
+        return held
+    followed = leaders(arrays)
+    joined = held[followed]
+    return joined if 0 < joined.sum() < len(joined) else followed == followed[held.argmax()]
 
 
-def grouped(rows: list[int], keys: list[Any]) -> dict[Any, list[int]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[keys[row]].append(row)
-    return groups
+def labels_of(arrays: Arrays) -> np.ndarray:
+    """Masks count as one class."""
+    return arrays["targets"] if arrays["targets"].ndim == 1 else np.zeros(len(arrays["targets"]), int)
 
 
-def series(rows: list[int], levels: list[list[str]]) -> list[list[list[int]]]:
-    """Each series gives its share, and is made of units that stay whole. `levels` are the folders, then the families.
-
-    Many of them, or numbered ones, are subjects. A few that have only words are kinds, such as crack and dent.
-    """
-    if not levels:
-        return [[[row] for row in rows]]
-    groups = grouped(rows, levels[0])
-    are_numbered = len(groups) > 2 and all(re.search(r"\d", os.path.basename(name)) for name in groups)
-    if are_numbered or len(groups) >= FEWEST_SUBJECTS:
-        return [list(groups.values())]
-    return [each for group in groups.values() for each in series(group, levels[1:])]
+def units_by_name(files: list[str], arrays: Arrays) -> tuple[np.ndarray, list[families.Series]]:
+    read_names = partial(families.read_names, files, labels_of(arrays), arrays["inputs"])
+    subjects, series = read_names()
+    if (units := with_copies(subjects, arrays)) is not None:
+        return units, series
+    followed = leaders(arrays)
+    shared = np.unique(followed[subjects != subjects[followed]])
+    if len(shared) > MOST_SHARED * len(np.unique(followed)):
+        subjects, series = read_names(has_subjects=False)
+    return subjects[followed], series
 
 
-def family_of(file: str) -> str:
-    """All before its last number, as patient3_slice is of patient3_slice12.png, or before Roboflow's hash."""
-    source, is_copy, _ = file.partition(".rf.")
-    return source if is_copy else re.sub(r"\d+\D*$|[^/\d]+$", "", os.path.splitext(file)[0])
+def with_copies(groups: np.ndarray, arrays: Arrays) -> np.ndarray | None:
+    """Groups that share an image become one. None if that leaves hardly any."""
+    joined = copies.components(len(groups), np.column_stack([groups, groups[leaders(arrays)]]))[groups]
+    return joined if 2 * np.bincount(joined).max() <= len(groups) else None
 
 
-def is_video(units: list[list[int]], images: np.ndarray) -> bool:
-    """Whether neighbours look more alike than strangers do. Each end of a stretch then leaks, so there is only one."""
-    if len(units) < 10:
-        return False
-    places = np.unique(np.linspace(0, len(units) - 2, 100, dtype=int))
-    own, neighbours, strangers = (
-        copies.thumbnails(images[[units[place][0] for place in (places + step) % len(units)]]).float()
-        for step in (0, 1, len(units) // 2)
-    )
-    return bool(((own * neighbours).sum((1, 2)) > (own * strangers).sum((1, 2))).float().mean() > 0.85)
-
-
-def with_copies(groups: np.ndarray, arrays: Arrays) -> np.ndarray:
-    """Groups that share an image become one, unless that leaves hardly any."""
-    if not has_copies(arrays):
-        return groups
-    joined = copies.components(len(groups), np.column_stack([groups, groups[arrays["trait_equal"]]]))[groups]
-    return joined if 2 * np.bincount(joined).max() <= len(groups) else groups
+def by_units(units: np.ndarray, series: list[families.Series], arrays: Arrays, share: float, fold: Any) -> np.ndarray:
+    shares = np.full(fold[1], 1 / fold[1]) if fold else np.array([1 - share, share])
+    labels = labels_of(arrays)
+    if arrays["targets"].ndim > 1:  # masks have no class, but each kind gives its share
+        for number, each in enumerate(series, 1):
+            labels[each.rows] = number
+    sides = splitter.split(units, labels, series, shares)
+    return sides == (fold[0] - 1 if fold else 1)
