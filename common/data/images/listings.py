@@ -1,6 +1,7 @@
 """Which images there are, with which split and label: from class folders, a table of labels, or columns."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -75,14 +76,17 @@ def from_columns(splits: dict[str, Any], options: ReadOptions, writer: Writer) -
             for row, (picture, value) in enumerate(hub.cells(rows, image, label)):
                 yield split, f"{split} row {row}", picture, id_of.get(value)
 
-    groups = {
-        f"{split} row {row}": value
-        for split, rows in splits.items()
-        for row, value in enumerate(rows[options.group_by] if options.group_by in rows.features else [None] * len(rows))
-        if options.group_by in first.features
-    }
+    groups = groups_in(splits, options.group_by)
     is_cifar = set(first.features) == {"img", "fine_label", "coarse_label"}  # a copy of the Hub's files
-    return Listing(samples, sum(map(len, splits.values())), classes, numbered(groups), is_cifar, has_files=False)
+    return Listing(samples, sum(map(len, splits.values())), classes, groups, is_cifar, has_files=False)
+
+
+def groups_in(splits: dict[str, Any], column: str | None) -> dict[str, int]:
+    """A number for each row of a data set, if its training split has that column."""
+    if column not in splits.get("train", next(iter(splits.values()))).features:
+        return {}
+    values = {split: rows[column] if column in rows.features else [None] * len(rows) for split, rows in splits.items()}
+    return numbered({f"{split} row {row}": value for split in splits for row, value in enumerate(values[split])})
 
 
 def numbered(groups: dict[str, Any]) -> dict[str, int]:
@@ -132,6 +136,8 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
             writer.skip(str(child.relative_to(root)), f"{child} is not named as a split, so it is left out.")
 
     classes = sorted(names(*counts))
+    if not known:
+        refuse_splits_as_classes(top, classes)
     ids = {name: index for index, name in enumerate(classes)}
 
     def samples() -> Iterator[Sample]:
@@ -141,6 +147,17 @@ def from_folders(root: Path, writer: Writer, known: list[str]) -> Listing:
                     yield split, str(file.relative_to(root)), file, ids[folders.clean(folder.name)]
 
     return Listing(samples, sum(sum(each.values()) for each in counts.values()), classes)
+
+
+def refuse_splits_as_classes(top: Path, classes: list[str]) -> None:
+    """A train may be a vehicle, a test tube one class of many, and all classes may be kinds of test."""
+    splits = [folders.split_in(name, weak=False) for name in classes]
+    if len(set(splits)) > 1 and set(splits) - {"train", None} and 2 * splits.count(None) <= len(classes):
+        raise UserError(
+            f"the folders {a_few(classes)} in {top} seem to be splits, and not classes. If the class is in each file's "
+            "name, pass --label-pattern, such as '^([a-z]+)' for cat.0.jpg. If it is in a table, pass --labels. "
+            "If they are classes, rename them."
+        )
 
 
 def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Writer) -> Listing:
@@ -160,16 +177,17 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
     labelled: dict[str, tuple[str, str]] = {}
     groups = {}
     problems = []
+    absent = []
     for table in tables:
         table_split = folders.split_in(table.stem) or split_of_folder.get(table.parent.name)
         for line, name, label, row_split, group in label_rows(table, by_tail, options):
             found = files_named(name, by_tail)
             if len(found) > 1:  # train/1.jpg and test/1.jpg
                 found = [file for file in found if split_of[file] == (row_split or table_split or "train")] or found
-            if len(found) != 1:
-                problems.append(
-                    f"{table}, line {line}: {name} " + (f"may be {a_few(found, 3)}" if found else "is not there")
-                )
+            if not found:
+                absent.append(f"{name} ({table.name}, line {line})")
+            elif len(found) > 1:
+                problems.append(f"{table}, line {line}: {name} may be {a_few(found, 3)}")
             elif label:
                 entry = row_split or table_split or split_of[found[0]] or "train", label
                 if labelled.setdefault(found[0], entry) != entry:
@@ -177,6 +195,30 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
                 writer.origins[entry[0]] = str(table)
                 groups[found[0]] = group
     refuse_if_any(problems, f"these rows do not each name one image in {root}:")
+    if absent:
+        text = f"{len(absent):,} rows of the labels name a file that is not there, and would be left out"
+        writer.doubts.append(("absent-files", f"{text}: {a_few(absent, 5)}."))
+        writer.skipped += absent
+    listing = of_labelled(root, files, labelled, writer)
+    return listing._replace(groups=numbered(groups)) if any(groups.values()) else listing
+
+
+def from_names(root: Path, pattern: str, writer: Writer) -> Listing:
+    files = [str(file.relative_to(root)) for file in folders.walk(root, folders.IMAGE_SUFFIXES)]
+    labelled = {}
+    for file in files:
+        folder, name = os.path.split(file)
+        if (match := re.search(pattern, folders.clean(name))) and match[1]:
+            split = folders.split_in(folder) or "train"
+            labelled[file] = split, match[1]
+            writer.origins.setdefault(split, str(root / folder))
+    if not labelled:
+        raise UserError(f"--label-pattern {pattern} matches no image in {root}. It has: {a_few(files, 3) or 'none'}")
+    return of_labelled(root, files, labelled, writer)
+
+
+def of_labelled(root: Path, files: list[str], labelled: dict[str, tuple[str, str]], writer: Writer) -> Listing:
+    """`labelled` has the split and the label of some of the files."""
     if unlabelled := [file for file in files if file not in labelled]:
         writer.skipped += folders.topmost(unlabelled, labelled)
         writer.notes.append(f"{len(unlabelled):,} images have no label, and are left out: {a_few(unlabelled, 3)}.")
@@ -186,7 +228,7 @@ def from_tables(root: Path, tables: list[Path], options: ReadOptions, writer: Wr
     samples: list[Sample] = [
         (split, file, root / file, ids[label]) for file, (split, label) in sorted(labelled.items())
     ]
-    return Listing(lambda: iter(samples), len(samples), classes, numbered(groups) if any(groups.values()) else None)
+    return Listing(lambda: iter(samples), len(samples), classes)
 
 
 def one_hot_labels(columns: dict[str, Any]) -> Any:
@@ -222,6 +264,7 @@ def label_rows(
 
     label_column = options.label_column
     whole = cells.read_whole(table, [label_column] if label_column else [], options.encoding)
+    whole.refuse_repeated(whole.repeated)
     columns = {name: column.to_pandas() for name, column in whole.columns.items()}
     if any(files_named(name, files) for name in columns):
         raise UserError(f"{table} has no header. Add a first line that names the columns, such as: file,label")

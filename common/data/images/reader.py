@@ -37,7 +37,8 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions, channels: i
         if not (2 <= len(spec["classes"]) <= MOST_CLASSES and listing.total):
             raise UserError(
                 f"{source} has {len(listing.classes):,} classes, and needs between 2 and {MOST_CLASSES:,}. Expected "
-                "[split/]class/image folders, images with --labels FILE, Parquet, cifar-100-python or IDX files."
+                "[split/]class/image folders, images with --labels FILE or --label-pattern REGEX, Parquet, "
+                "cifar-100-python or IDX files."
             )
         if not options.model_spec:
             spec |= fitting(listing, options)
@@ -90,6 +91,8 @@ def fitting(listing: listings.Listing, options: ReadOptions) -> dict[str, Any]:
 def list_images(
     stack: contextlib.ExitStack, writer: Writer, source: hub.Source, options: ReadOptions, channels: int
 ) -> listings.Listing:
+    if options.label_pattern:
+        return listings.from_names(Path(str(source)), options.label_pattern, writer)
     if tables := label_files(options):
         return listings.from_tables(Path(str(source)), tables, options, writer)
     if isinstance(source, Path) and (found := torchvision_folders.read(source, channels)):

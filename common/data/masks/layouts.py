@@ -1,5 +1,6 @@
 """Pairing images with masks by two patterns. A well-known download is a row of such patterns."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -55,7 +56,11 @@ LAYOUTS = [
     Layout("folders", "images/{id}_image", "masks/{id}_mask"),
     Layout("folders", "{split}/{id}_image", "{split}/{id}_mask"),
     Layout("folders", "{id}_image", "{id}_mask"),
+    Layout("folders", "{split}/images/{id}", "{split}/labels/{id}"),
+    Layout("folders", "images/{split}/{id}", "labels/{split}/{id}"),
+    Layout("folders", "images/{id}", "labels/{id}"),
 ]
+SCENES = Layout("scenes", "*/images/{id}", "*/masks/{id}")  # tried last, or a wrapping folder would be a scene
 # fmt: on
 
 Pair = tuple[str, str, str]  # split, image, mask
@@ -75,19 +80,23 @@ def find_pairs(
     layouts = [Layout("--images and --masks", images, masks)] if images and masks else []
     if not layouts or options.is_scoring:  # the patterns may be those of the run's own data
         layouts += LAYOUTS
-    for top in dict.fromkeys([root, *folders.wrappers(root)]):
-        for layout in layouts:
-            prefix = "" if top == root else f"{top.relative_to(root)}/"
-            found_masks = matching(prefix, layout.masks, files)
-            taken = {name for names in found_masks.values() for name in names}
-            found_images = matching(prefix, layout.images, [f for f in files if f not in taken]) if taken else {}
-            if found_images.keys() & found_masks.keys():
-                pairs = pair_up(layout, top, found_images, found_masks, writer, problems)
-                used = {name for _, *names in pairs for name in names}
-                writer.skipped += folders.topmost([name for name in files if name not in used], used)
-                for split, *_ in pairs:
-                    writer.origins.setdefault(split, f"{top / layout.images} ({layout.name})")
-                return layout, top, pairs
+    tops = list(dict.fromkeys([root, *folders.wrappers(root)]))
+    tries = list(itertools.product(tops, layouts))
+    if LAYOUTS[0] in layouts:
+        tries.append((tops[-1], SCENES))
+    for top, layout in tries:
+        prefix = "" if top == root else f"{top.relative_to(root)}/"
+        found_masks = matching(prefix, layout.masks, files)
+        taken = {name for names in found_masks.values() for name in names}
+        found_images = matching(prefix, layout.images, [f for f in files if f not in taken]) if taken else {}
+        if found_images.keys() & found_masks.keys():
+            found_images, found_masks = by_scene(prefix, layout, found_images, found_masks)
+            pairs = pair_up(layout, top, found_images, found_masks, writer, problems)
+            used = {name for _, *names in pairs for name in names}
+            writer.skipped += folders.topmost([name for name in files if name not in used], used)
+            for split, *_ in pairs:
+                writer.origins.setdefault(split, f"{top / layout.images} ({layout.name})")
+            return layout, top, pairs
     examples = list({Path(name).parent: name for name in files}.values())
     raise UserError(
         f"found no images with masks in {root}"
@@ -98,7 +107,7 @@ def find_pairs(
     )
 
 
-def matching(prefix: str, pattern: str, files: list[str]) -> Found:
+def matching(prefix: str, pattern: str, files: list[str], stars_pair: bool = False) -> Found:
     """A pattern without a suffix takes any image's."""
     stem, suffix = re.fullmatch(r"(?:\./)?(.*?)(\.\*|\.[A-Za-z]{3,4})?", pattern).groups()  # type: ignore[union-attr]
     expression = re.escape(prefix)
@@ -108,15 +117,26 @@ def matching(prefix: str, pattern: str, files: list[str]) -> Found:
             text = ".*?" if piece == "{id}" else "[^/]+?"
             expression += f"(?P={name})" if f"(?P<{name}>" in expression else f"(?P<{name}>{text})"
         else:
-            expression += {"**/": "(?:.*/)?", "*": "[^/]*"}.get(piece, re.escape(piece))
+            expression += {"**/": "((?:.*/)?)", "*": "([^/]*)"}.get(piece, re.escape(piece))
     regex = re.compile(expression + (r"\.\w+" if suffix in (None, ".*") else re.escape(suffix)), re.IGNORECASE)
     matches = [(match, name) for name in files if (match := regex.fullmatch(folders.clean(name)))]
     splits = folders.name_splits({match["split"] for match, _ in matches}) if "{split}" in pattern else None
     found: Found = {}
     for match, name in matches:
         if split := "train" if splits is None else splits.get(match["split"]):
-            found.setdefault((split, match["id"]), []).append(name)
+            key = "/".join(sorted(match.groups())) if stars_pair else match["id"]
+            found.setdefault((split, key), []).append(name)
     return found
+
+
+def by_scene(prefix: str, layout: Layout, images: Found, masks: Found) -> tuple[Found, Found]:
+    """Where an id recurs, what the patterns' stars have matched tells the scenes apart."""
+    if all(len(names) == 1 for names in images.values()) or layout.images.count("*") != layout.masks.count("*"):
+        return images, masks
+    return (
+        matching(prefix, layout.images, sorted(itertools.chain(*images.values())), stars_pair=True),
+        matching(prefix, layout.masks, sorted(itertools.chain(*masks.values())), stars_pair=True),
+    )
 
 
 def pair_up(layout: Layout, top: Path, images: Found, masks: Found, writer: Writer, problems: list[str]) -> list[Pair]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from common.data import hub, parallel
 from common.data.cache import Writer
-from common.data.images import pictures
+from common.data.images import listings, pictures
 from common.data.images.pictures import File, opened, upright_size
 from common.data.images.reader import measure_range, note_copies
 from common.data.masks import classes, layouts
@@ -34,9 +34,12 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
     strict = not options.first_reader
     layout = None
     top = source
+    groups = {}
     with contextlib.ExitStack() as stack:
         if not images and hub.is_dataset(source):
-            listing = from_dataset(stack.enter_context(hub.open_splits(source, writer.folder, writer)), options, writer)
+            splits = stack.enter_context(hub.open_splits(source, writer.folder, writer))
+            listing = from_dataset(splits, options, writer)
+            groups = listings.groups_in(splits, options.group_by)
         else:
             root = Path(str(source))
             layout, top, pairs = layouts.find_pairs(root, options, writer, problems)
@@ -60,7 +63,8 @@ def decode(writer: Writer, source: hub.Source, options: ReadOptions) -> None:
             if isinstance(arrays, ValueError):
                 problems.append(str(arrays))
             else:
-                writer.add(split, [name], **arrays)
+                group = {"trait_group": np.array([groups[name]], np.int64)} if groups else {}
+                writer.add(split, [name], **arrays, **group)
     refuse_if_any(problems, f"these files in {source} cannot be used:")
     if len(spec["classes"]) < 2:
         raise UserError(f"the masks in {source} hold fewer than two classes, leaving out the ids {labelling.ignored}.")
