@@ -38,9 +38,8 @@ def compare(folders: list[Path]) -> None:
 
 def side_by_side(runs: dict[Path, Run]) -> str:
     everyones = [run.options for run in runs.values()]
-    # A flag that is off equals one that an older run did not know.
     all_names = dict.fromkeys(name for options in everyones for name in options)
-    names = [name for name in all_names if len({repr(options.get(name) or 0) for options in everyones}) > 1]
+    names = [name for name in all_names if differs(name, everyones)]
     rows = [
         {"run": folder, **{name: shown(run.options.get(name)) for name in names}, **run.outcome}
         for folder, run in runs.items()
@@ -52,6 +51,14 @@ def side_by_side(runs: dict[Path, Run]) -> str:
         heading = "Mean ± standard deviation of finished runs that differ only in seed or fold:"
         return f"{table(rows)}\n\n{heading}\n{table(means)}"
     return table(rows)
+
+
+def differs(name: str, everyones: list[Values]) -> bool:
+    """A flag that is off equals one that an older run did not know."""
+    known = [options[name] for options in everyones if name in options]
+    if len(known) < len(everyones) and any(known):
+        return True
+    return len({repr(None if value in (None, []) or value is False else value) for value in known}) > 1
 
 
 def runs_in(folder: Path) -> list[Path]:
