@@ -97,6 +97,7 @@ from torch.utils.data import DataLoader
 from common import Accelerator, pretrained, training
 from common.augment import flip_in_turn, preprocess, start_small
 from common.data import Data, load_images
+from common.errors import warn
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, build_scheduler
 from common.small_maps import use_faster_linears, use_matmul_convolutions
@@ -149,7 +150,7 @@ def main(args: Namespace) -> None:
     head_fit = plan_head(model, weights, data, class_weights, args)
     if args.sync_batchnorm:
         model = pretrained.with_sync_batchnorm(model)
-    optimizer = build_optimizer(model, args, lr_scales=dict.fromkeys(["head", "fc", "classifier"], args.head_lr_scale))
+    optimizer = build_optimizer(model, args, lr_scales=head_scales(model, args))
     epochs, schedule_steps = training.run_length(args, train_loader, args.min_steps)
     scheduler = build_scheduler(optimizer, args, schedule_steps)
     training.describe_run(accelerator, args, schedule_steps, data)
@@ -256,6 +257,13 @@ def head_for(fit: pretrained.Fit, args: Namespace) -> str:
     if fit.accuracy < 0.92 and fit.spread < 0.75:
         return "fresh"
     return "only" if FINE_TUNING_FLAGS.isdisjoint(args.given) else "first"
+
+
+def head_scales(model: nn.Module, args: Namespace) -> dict[str, float]:
+    names = [name for name in ("head", "fc", "classifier") if hasattr(model, name)]
+    if "head_lr_scale" in args.given and not names:
+        warn(f"--head-lr-scale has no effect on {args.model}, which has no part called head, fc or classifier.")
+    return dict.fromkeys(names, args.head_lr_scale)
 
 
 def step_budget(args: Namespace) -> int | None:
