@@ -1,0 +1,21 @@
+"""Convolutions as matrix products."""
+
+import copy
+
+import pytest
+import torch
+import torchvision
+
+from common.small_maps import MatmulConv2d, use_matmul_convolutions
+
+
+@pytest.mark.parametrize("size", [(32, 32), (64, 20), (7, 40)])
+def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
+    torch.manual_seed(0)
+    plain = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 2, 2], 5).double()
+    ours, images = use_matmul_convolutions(copy.deepcopy(plain)), torch.rand(4, 3, *size).double()
+    assert sum(isinstance(layer, MatmulConv2d) for layer in ours.modules()) == 22
+    outputs = [model(images) for model in (plain, ours)]
+    torch.testing.assert_close(*outputs)
+    sum(output.square().sum() for output in outputs).backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (plain, ours)))
