@@ -164,7 +164,9 @@ class Gradients:
         return torch.zeros((), dtype=torch.float64, device=self.accelerator.device) + amount
 
     def summed(self, counts: Tensor) -> Tensor:
-        if self.processes > 1:
+        if self.replicas:
+            self.replicas[0].sum_(counts.view(-1))
+        elif self.processes > 1:
             dist.all_reduce(counts)
         return counts.float()  # rounded, which hides the order of the processes
 

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..console import muted_stderr
 from ..errors import UserError
+from ..processes.shared_sums import SLOT_BYTES, SharedSums, shared_sums
 
 LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective of its own
 
@@ -36,6 +37,7 @@ class Replica:
         self.all_used = torch.ones(len(self.parameters), device=self.parameters[0].device)
         self.used = self.all_used  # which parameters have a gradient: here, and after the reduction in any process
         self.hooked: bool | None = None  # False if the script has a hook of its own
+        self.shared: SharedSums | None = None
         self.own_counts: Tensor | None = None
         self.no_counts = self.all_used.new_zeros(2)
         self.counts: Tensor | None = None  # summed, if they have come along
@@ -45,7 +47,9 @@ class Replica:
     def connect(self, with_statistics: bool) -> None:
         if self.all_used.is_cuda and any(each.requires_grad for each in self.sparse):
             raise UserError("NCCL cannot reduce sparse gradients. Make the embedding with sparse=False.")
-        if self.hooked is None and (self.allows_unused or with_statistics):
+        if self.all_used.is_cpu and self.ddp.process_group is dist.group.WORLD and dist.get_world_size() > 1:
+            self.shared = shared_sums(self.ddp.process_group)
+        if self.hooked is None and (self.allows_unused or with_statistics or self.shared):
             self.hook()
         if not self.ddp.static_graph:
             # DDP regroups its buckets after its first backward pass, which changes how sums of three terms round.
@@ -116,6 +120,15 @@ class Replica:
         for each in frozen:
             each.requires_grad_(False)
 
+    def is_summed_in_memory(self, tensor: Tensor) -> bool:
+        return bool(self.shared) and not tensor.is_sparse and tensor.nbytes <= SLOT_BYTES
+
+    def sum_(self, tensor: Tensor) -> None:
+        if self.shared and self.is_summed_in_memory(tensor):
+            self.shared.sum_(tensor)
+        else:
+            dist.all_reduce(tensor)
+
     def reduce_with_extras(self, gradients: Tensor) -> None:
         """The last bucket takes along BatchNorm's statistics, the loss's counts, and which parameters were used."""
         statistics = self.take_statistics()
@@ -128,12 +141,12 @@ class Replica:
             extras.append(self.used)
         apart = gradients.is_sparse or (self.allows_unused and len(gradients) > LARGE_BUCKET)
         if apart or not extras:
-            dist.all_reduce(gradients)
+            self.sum_(gradients)
         if not extras:
             return
         parts = extras if apart else [gradients, *extras]
         sent = torch.cat(parts)
-        dist.all_reduce(sent)
+        self.sum_(sent)
         sums = list(sent.split([len(part) for part in parts]))
         if not apart:
             gradients.copy_(sums.pop(0))
@@ -149,9 +162,12 @@ def reduce_bucket(reference: weakref.ref[Replica], bucket: dist.GradBucket) -> t
     """DDP's own mean, as a communication hook."""
     gradients = bucket.buffer().div_(dist.get_world_size())
     replica = reference()
-    if replica is None or not bucket.is_last():
+    if replica and bucket.is_last():
+        replica.reduce_with_extras(gradients)
+    elif replica and replica.is_summed_in_memory(gradients):
+        replica.sum_(gradients)
+    else:
         return dist.all_reduce(gradients, async_op=True).get_future().then(lambda sent: sent.value()[0])
-    replica.reduce_with_extras(gradients)
     done = torch.futures.Future[Tensor](devices=[gradients.device] if gradients.is_cuda else None)
     done.set_result(gradients)
     return done
