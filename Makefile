@@ -5,7 +5,7 @@ LAUNCH := $(BIN)/accelerate launch --config_file accelerate_configs/cpu.yaml
 
 .PHONY: demo test test-slow lint bench faults gpu-check
 
-demo: .venv/installed-test
+demo: .venv/installed
 	rm -rf runs/demo
 	$(LAUNCH) scripts/template.py --epochs 2 --output-dir runs/demo/template
 	$(LAUNCH) scripts/regression.py --data synthetic --epochs 2 --output-dir runs/demo/regression
@@ -42,6 +42,10 @@ gpu-check:
 	cp -r common build/gpu-check && cp -r scripts accelerate_configs build/gpu-check/common
 	PYTHONPATH="$(CURDIR)/build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"

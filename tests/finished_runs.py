@@ -3,7 +3,6 @@
 import csv
 import json
 
-import onnxruntime
 import pytest
 from helpers import parse, script
 
@@ -29,5 +28,6 @@ def score(folder, data, output, *flags):
 
 
 def export(folder, output):
+    onnxruntime = pytest.importorskip("onnxruntime")
     script("export").main(parse("export", folder, "--output", output))
     return onnxruntime.InferenceSession(output)
