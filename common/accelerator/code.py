@@ -5,14 +5,15 @@ import functools
 import hashlib
 import os
 import sys
-import sysconfig
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 SCRIPT = "__main__"
 OUR_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]  # `common`, or a copy of the accelerator
-LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
+STANDARD_LIBRARY = os.path.dirname(ast.__file__)  # under Homebrew, sysconfig gives another path to it
+LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{STANDARD_LIBRARY}{os.sep}", "<frozen")
+GENERATED = "torch._inductor."  # how the modules that torch.compile writes into its cache are named
 
 Code = dict[str, dict[str, Any]]  # by module: its path from the script's folder, its digest, and each flag's digest
 
@@ -32,7 +33,7 @@ def own_among(names: tuple[str, ...], _ids: tuple[int, ...]) -> dict[str, Module
     """There are thousands, and they seldom change."""
     found = {}
     for name in names:
-        module: Any = sys.modules.get(name)
+        module: Any = None if name.startswith(GENERATED) else sys.modules.get(name)
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and is_own_file(file) and os.path.isfile(file):
             found[name] = module

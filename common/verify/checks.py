@@ -202,6 +202,7 @@ def verify(script: Path, flags: list[str], patience: float) -> bool:
         try:
             return check_all(trials)
         finally:
+            gc.unfreeze()  # or libraries report what is frozen as leaked, at exit
             if written := files.written_since(trials.script.started, trials.opened, flags, Path(scratch)):
                 more = f" and {len(written) - 20:,} more" if len(written) > 20 else ""
                 print(f"Files written outside its trial folders: {', '.join(written[:20])}{more}")
