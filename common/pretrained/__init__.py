@@ -95,7 +95,7 @@ def _usual_weights(model: str) -> str | None:
     import timm  # slow to import
 
     defaults = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
-    return f"timm/{model.split('.')[0]}.{defaults.tag}" if defaults and defaults.hf_hub_id else None
+    return defaults.hf_hub_id if defaults else None
 
 
 def with_sync_batchnorm(model: nn.Module) -> nn.Module:
