@@ -71,7 +71,8 @@ def several_labels(data: Data, counts: Counts) -> Iterator[Finding]:
     tags = {name: frozenset(re.findall(r"[^\s|;,+]+", name)) for name in names}
     combined = [name for name in names if len(tags[name]) > 1]
     all_tags = frozenset().union(*tags.values())
-    recombined = len(all_tags) < len(names) or any(tags[name] <= set(names) for name in combined)
+    of_other_names = sum(tags[name] <= set(names) for name in combined)  # among many, a ski mask is no sign
+    recombined = len(all_tags) < len(names) or of_other_names > len(names) / 20
     if combined and (recombined or any(re.search("[|;]", name) for name in combined)):
         yield Finding(
             f"the images seem to have several labels each, as in '{combined[0]}': {len(all_tags):,} labels make "

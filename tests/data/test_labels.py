@@ -69,3 +69,8 @@ def test_rows_without_a_file_are_left_out_once_that_is_accepted():
     message = refusal(photos, "--labels labels.csv")
     assert "10.png (labels.csv, line 12)" in message and "--accept absent-files" in message
     assert sum(photos("--labels labels.csv --accept absent-files").summary["splits"].values()) == 10
+
+
+def test_among_many_classes_a_ski_mask_is_one_label():
+    class_folders(Path("photos"), ["ski", "mask", "ski mask", *(f"thing {n}" for n in range(30))], each=2)
+    assert "ski mask" in photos().spec["classes"]
