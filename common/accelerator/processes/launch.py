@@ -47,10 +47,11 @@ def join_processes(group: InitProcessGroupKwargs, cpu: bool = False) -> bool:
             raise UserError(f"{plugin} shards the model, and checkpoints here hold a whole one. Turn it off.")
     # Without cpu=True, a multi-process launch on CPUs gives independent copies.
     cpu = cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    if not (cpu or torch.cuda.is_available()) and (gpus := torch.cuda.device_count()):
+    if not (cpu or torch.cuda.is_available()) and (gpus := torch.cuda.device_count() or machine.offered_gpus()):
         raise UserError(
-            f"this machine has {gpus} GPUs that torch {torch.__version__} cannot use. Its driver may be too old: see "
-            "nvidia-smi, and install a build of torch for that CUDA version. To train on the CPU, use cpu.yaml."
+            f"this machine has {gpus} GPUs that torch {torch.__version__} cannot use. It may be a build for CPUs, or "
+            "the driver may be too old: see nvidia-smi, and install a build of torch for that CUDA version. To train "
+            "on the CPU, use cpu.yaml, or export CUDA_VISIBLE_DEVICES= with no value."
         )
     cpu = cpu or not torch.cuda.is_available()
     if cpu:

@@ -32,6 +32,13 @@ def available_cores() -> int:
     return min(cores, psutil.cpu_count(logical=False) or cores)
 
 
+def offered_gpus(devices: Path = Path("/dev")) -> int:
+    """NVIDIA's, whichever build of torch this is. Slurm hides those that a job was not given."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "all").partition(",")[0] in ("", "-1", "NoDevFiles"):
+        return 0
+    return sum(os.access(each, os.R_OK) for each in devices.glob("nvidia[0-9]*"))
+
+
 def processor_has(*words: str) -> bool:
     """Whether Linux lists one of these as the processor's vendor or among its features."""
     listing = Path("/proc/cpuinfo")
