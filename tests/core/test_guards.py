@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from common import Accelerator
 from common.accelerator import Lock, is_timing
+from common.accelerator.processes import machine
 from common.accelerator.saving import lock
 
 TIMINGS = """
@@ -95,6 +96,26 @@ def test_without_the_systems_locks_a_living_holder_is_noticed_and_a_dead_one_is_
     first.release()
     assert second.take(time.monotonic())
     second.release()
+
+
+def test_a_lock_that_holds_on_one_machine_alone_keeps_another_machine_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
+    first, second = Lock(tmp_path / ".lock"), Lock(tmp_path / ".lock")
+    assert first.take(time.monotonic())
+    monkeypatch.setattr(lock.socket, "gethostname", lambda: "elsewhere")
+    assert not second.take(time.monotonic())
+    first.release()
+    assert second.take(time.monotonic())
+    second.release()
+
+
+@pytest.mark.parametrize(("visible", "count"), [("0,1", 2), ("", 0), ("-1,-1", 0)])
+def test_gpus_are_seen_without_torch_unless_they_are_hidden(tmp_path, monkeypatch, visible, count):
+    for name in "nvidia0", "nvidia1", "nvidiactl":
+        (tmp_path / name).touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert machine.offered_gpus(tmp_path) == count
 
 
 def test_an_endless_sampler_is_left_and_resumed(tmp_path, monkeypatch):

@@ -5,10 +5,12 @@ import errno
 import fcntl
 import itertools
 import os
+import socket
 import sys
 import threading
 import time
 import uuid
+import zlib
 from pathlib import Path
 
 from ..errors import banner
@@ -19,7 +21,7 @@ SILENT_BEATS = 10  # after which a holder is taken to be dead
 
 
 class Lock:
-    """The system's. On a file system that has none, as some clusters', the holder keeps rewriting the file instead."""
+    """The system's, and a lease: the holder keeps rewriting the file. Clusters' locks may hold on one machine alone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,25 +51,32 @@ class Lock:
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
-            return self.try_lease()
+            return self.try_lease(has_systems_lock=False)
         self.held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough while a worker has the file too
-        return True
+        return self.try_lease(has_systems_lock=True)
 
-    def try_lease(self) -> bool:
-        """Only a change tells of a living holder, since machines' clocks differ."""
-        if (found := self.path.read_text()) and not self.stays(found, SILENT_BEATS):
+    def try_lease(self, has_systems_lock: bool) -> bool:
+        """Only a change tells of a living holder elsewhere, since machines' clocks differ."""
+        machine = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+        found = self.path.read_text()
+        is_known_dead = has_systems_lock and found.startswith(machine)
+        if found and not is_known_dead and not self.stays(found, SILENT_BEATS):
             return False
-        name = uuid.uuid4().hex
+        name = f"{machine} {uuid.uuid4().hex}"
         self.path.write_text(name)
-        if not self.stays(name, 1):  # another job came at the same time
+        if not (has_systems_lock or self.stays(name, 1)):  # another job came at the same time
             return False
         released = threading.Event()
         heart = threading.Thread(target=self.beat, args=[name, released], daemon=True)
         heart.start()
-        self.held.callback(self.path.write_text, "")
+        self.held.callback(self.give_up, name)
         self.held.callback(heart.join)
         self.held.callback(released.set)
         return True
+
+    def give_up(self, name: str) -> None:
+        if self.path.read_text().startswith(name):
+            self.path.write_text("")
 
     def stays(self, text: str, beats: int) -> bool:
         for _ in range(beats):
@@ -81,7 +90,7 @@ class Lock:
             if released.wait(HEARTBEAT_SECONDS):
                 return
             with contextlib.suppress(OSError), self.path.open("r+") as file:
-                if not file.read().startswith(name):
+                if (found := file.read()) and not found.startswith(name):
                     print(banner(f"another job took {self.path.parent} while this one stood still."), file=sys.stderr)
                     os._exit(1)
                 file.seek(0)
