@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common.data import folders
-from common.data.cache import Writer
+from common.data.cache import Writer, cache_root, fingerprint
 from common.errors import UserError
 
 T = TypeVar("T")
@@ -65,6 +65,7 @@ def reason(error: BaseException) -> str:
 class HubDataset:
     name: str  # owner/name, or owner/name:configuration
     revision: str
+    folder: str | None = None  # its files in Hugging Face's cache, where the Hub cannot be reached
 
     def __str__(self) -> str:
         return self.name
@@ -79,6 +80,28 @@ class HubDataset:
             raise Unreachable(
                 f"{name} is no local path, and the Hub did not give it ({reason(error)}).\n{REMEDY}"
             ) from None
+
+    def note_download(self) -> None:
+        """Hugging Face's cache does not tell whether it has all of a data set's files."""
+        with contextlib.suppress(OSError):
+            download_note(self.name).parent.mkdir(exist_ok=True)
+            download_note(self.name).write_text(self.revision)
+
+    @classmethod
+    def downloaded(cls, name: str) -> "HubDataset | None":
+        from huggingface_hub import constants
+
+        with contextlib.suppress(OSError):
+            revision = download_note(name).read_text()
+            repository = f"datasets--{name.partition(':')[0].replace('/', '--')}"
+            folder = Path(constants.HF_HUB_CACHE, repository, "snapshots", revision)
+            if revision and folder.is_dir():
+                return cls(name, revision, str(folder))
+        return None
+
+
+def download_note(name: str) -> Path:
+    return cache_root() / "downloaded" / fingerprint([name])
 
 
 Source = Path | HubDataset
@@ -114,8 +137,9 @@ def open_splits(source: Source, scratch: Path, writer: Writer | None = None) -> 
             if isinstance(source, HubDataset):
                 name, _, configuration = source.name.partition(":")
                 loaded = datasets.load_dataset(
-                    name, configuration or None, revision=source.revision, cache_dir=arrow_folder
+                    source.folder or name, configuration or None, revision=source.revision, cache_dir=arrow_folder
                 )
+                source.note_download()
             else:
                 groups = grouped(source, _readable_parquet_files(source), writer)
                 files = {

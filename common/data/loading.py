@@ -118,10 +118,15 @@ def _cached(options: ReadOptions, kind: list[Any], decode: Callable[[cache.Write
         try:
             source = hub.HubDataset.newest(name)
         except hub.Unreachable:
-            if not (entry := cache.find([*identity, name])):
+            entry = cache.find([*identity, name])
+            downloaded = hub.HubDataset.downloaded(name)
+            if not (entry or downloaded):
                 raise
             warn(f"cannot reach the Hub, so {name} is as it was when last downloaded.")
-            return entry
+            if entry:
+                return entry
+            assert downloaded
+            source = downloaded
         return cache.find_or_build([*identity, name], source.revision, lambda writer: decode(writer, source))
 
     return cache.open_entry(once_per_machine(prepare))

@@ -262,13 +262,14 @@ from common.scripts.cifar100 import parse_args
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # these two would leave the machine
 datasets.config.USE_PARQUET_EXPORT = False
-def load(name):
-    data = load_images(parse_args(["--data", name, "--val-fraction", "0"]), 3, 10)
+def load(name, *flags):
+    data = load_images(parse_args(["--data", name, "--val-fraction", "0", *flags]), 3, 10)
     print("loaded", data.spec["classes"], len(data.train), len(data.evaluation[0]))
 load("lab/pets")
 api = huggingface_hub.HfApi(endpoint=sys.argv[1])
 huggingface_hub.dataset_info = api.dataset_info
 load("lab/pets")
+load("lab/pets", "--image-size", "20")
 load("lab/other")
 """
 
@@ -284,7 +285,7 @@ def test_a_hub_id_loads_then_works_offline_and_an_unknown_one_names_the_remedies
         command = [sys.executable, "-c", LOAD_FROM_HUB, *words(f"http://127.0.0.1:{free_port()}")]
         output = run(command, tmp_path / "log", status=1, env=environment)
         server.shutdown()
-    assert output.count("loaded ['cat', 'dog'] 3 2") == 2 and "cannot reach the Hub" in output, output
+    assert output.count("loaded ['cat', 'dog'] 3 2") == 3 and "cannot reach the Hub" in output, output
     assert "--data PATH" in output and "--data synthetic" in output and "Traceback" not in output
 
 
