@@ -51,8 +51,11 @@ def recipe(script: str, spec: dict[str, Any]) -> tuple[Namespace, nn.Module, Los
     plain = {
         "cifar100": lambda count: torchvision.models.resnet50(num_classes=count),
         "segmentation": lambda count: module.UNet(count),
+        "fashion_mnist": lambda count: nn.Sequential(
+            nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, count)
+        ),
     }
-    model = plain[script](len(spec["classes"])) if script in plain else module.build_model(args, spec)
+    model = plain[script](len(spec["classes"]))
     return args, model, lambda outputs, targets: F.cross_entropy(outputs, targets, ignore_index=-1)
 
 

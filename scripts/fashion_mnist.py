@@ -55,12 +55,13 @@ from common.augment import preprocess
 from common.data import load_images
 from common.metrics import ClassificationMetrics
 from common.optim import build_optimizer, build_scheduler
+from common.small_maps import use_faster_linears
 from common.tools import as_saved
 
 
 def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
     width, height = spec["image_size"]
-    return nn.Sequential(
+    model = nn.Sequential(
         nn.Flatten(),
         nn.Linear(width * height, 512),
         nn.ReLU(),
@@ -68,6 +69,8 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         nn.ReLU(),
         nn.Linear(512, len(spec["classes"])),
     )
+    # The faster library is chosen by the processor, which the same bytes must not depend on.
+    return model if args.bitwise else use_faster_linears(model, only_in_training=True)
 
 
 def criterion(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:

@@ -82,11 +82,11 @@ def _winograd_matrices() -> list[Tensor]:
     return [torch.kron(each, each).float() for each in along_one_side]
 
 
-def use_faster_linears(model: nn.Module) -> nn.Module:
+def use_faster_linears(model: nn.Module, only_in_training: bool = False) -> nn.Module:
     """Switch the model's linear layers over to the faster of torch's two CPU libraries, in place."""
     for layer in model.modules():
         if type(layer) is nn.Linear:
-            layer.__class__ = matmul.LinearLayer
+            layer.__class__ = matmul.LinearInTraining if only_in_training else matmul.LinearLayer
     return model
 
 

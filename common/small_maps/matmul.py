@@ -16,9 +16,13 @@ LEAST_WORK = 2**23  # multiply-adds; a smaller product does not repay the set-up
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
-    if not (eager_float32(input) and input.numel() * len(weight) >= LEAST_WORK and onednn_is_faster()):
+    if not suits_onednn(input, weight):
         return F.linear(input, weight)
     return Linear.apply(input.reshape(-1, input.shape[-1]), weight).unflatten(0, input.shape[:-1])
+
+
+def suits_onednn(input: Tensor, weight: Tensor) -> bool:
+    return input.numel() * len(weight) >= LEAST_WORK and eager_float32(input) and onednn_is_faster()
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -31,6 +35,14 @@ class LinearLayer(nn.Linear):
             return super().forward(input)
         product = linear(input, self.weight)
         return product if self.bias is None else product + self.bias
+
+
+class LinearInTraining(LinearLayer):
+    """Scores and predictions keep torch's own rounding."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_faster = self.training and suits_onednn(input, self.weight)
+        return super().forward(input) if is_faster else nn.Linear.forward(self, input)
 
 
 def eager_float32(input: Tensor) -> bool:
