@@ -9,7 +9,7 @@ from accelerate.utils import DataLoaderConfiguration, DistributedDataParallelKwa
 
 from . import secrets
 from .errors import refuse_if_any
-from .processes import launch
+from .processes import launch, shared_sums
 from .processes.exchange import exchange
 from .settings import COUNTS, RANKS, Settings, are_equal, without_flags
 
@@ -42,7 +42,10 @@ def join(arguments: dict[str, Any]) -> bool:
 def completed(arguments: dict[str, Any], cpu: bool) -> dict[str, Any]:
     """The arguments for Accelerate."""
     handlers = handlers_in(arguments)
-    ddp = handlers.get(DistributedDataParallelKwargs, DistributedDataParallelKwargs(gradient_as_bucket_view=True))
+    usual = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    if cpu and shared_sums.may_share_memory():
+        usual.bucket_cap_mb = shared_sums.BUCKET_MB
+    ddp = handlers.get(DistributedDataParallelKwargs, usual)
     # Buffers are not sent with every step: the run combines BatchNorm's, and compares the rest.
     handlers[DistributedDataParallelKwargs] = dataclasses.replace(ddp, broadcast_buffers=False)
     arguments.pop("split_batches", None)  # a loader's batches are global ones anyway

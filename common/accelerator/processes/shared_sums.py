@@ -21,7 +21,9 @@ from torch import Tensor
 from .exchange import exchange
 from .watch import watch
 
-SLOT_BYTES = 2**23  # larger sums gain nothing. Only the pages that are used take memory.
+SLOT_BYTES = 2**21  # so that it stays in the processor's cache
+LARGEST_BYTES = 2**24  # a larger sum is left to gloo, which runs beside the backward pass
+BUCKET_MB = 2  # for DDP, whose usual buckets would all be larger
 SET_UP_SECONDS = 10
 
 
@@ -34,7 +36,7 @@ class SharedSums:
         whole = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
         self.sets = whole.view(2, self.processes, SLOT_BYTES)
         self.turn = 0
-        self.slots = functools.lru_cache(64)(self.find_slots)
+        self.slots = functools.lru_cache(1024)(self.find_slots)
         for peer in peers:
             peer.settimeout(min(watch.timeout, 10**6))
         os.register_at_fork(after_in_child=self.close)  # or a loader's worker would keep a dead process's end open
@@ -47,7 +49,13 @@ class SharedSums:
         return self.sets[turn].view(dtype)[:, :length].unbind()
 
     def sum_(self, tensor: Tensor) -> None:
-        """In place, for a flat tensor that fits a slot."""
+        """In place, for a flat tensor."""
+        if tensor.nbytes <= SLOT_BYTES:
+            return self.sum_piece(tensor)
+        for piece in tensor.split(SLOT_BYTES // tensor.itemsize):
+            self.sum_piece(piece)
+
+    def sum_piece(self, tensor: Tensor) -> None:
         self.turn = 1 - self.turn
         slots = self.slots(self.turn, tensor.dtype, len(tensor))
         slots[self.rank].copy_(tensor)
@@ -79,11 +87,15 @@ class SharedSums:
             raise dist.DistNetworkError(f"a sum through shared memory failed: {error}") from None
 
 
+def may_share_memory() -> bool:
+    is_one_machine = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
+    return is_one_machine and sys.platform == "linux"
+
+
 @functools.cache
 def shared_sums(group: dist.ProcessGroup) -> SharedSums | None:
     """Every process calls it. None, on all of them, unless they can all share memory."""
-    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(group.size())
-    if not all(exchange(is_one_machine and sys.platform == "linux")):
+    if not all(exchange(may_share_memory())):
         return None
     sums = None
     with contextlib.ExitStack() as stack:

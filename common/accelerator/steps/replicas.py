@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..console import muted_stderr
 from ..errors import UserError
-from ..processes.shared_sums import SLOT_BYTES, SharedSums, shared_sums
+from ..processes.shared_sums import LARGEST_BYTES, SharedSums, shared_sums
 
 LARGE_BUCKET = 2**22  # copying a larger one would cost more than a collective of its own
 
@@ -121,7 +121,7 @@ class Replica:
             each.requires_grad_(False)
 
     def is_summed_in_memory(self, tensor: Tensor) -> bool:
-        return bool(self.shared) and not tensor.is_sparse and tensor.nbytes <= SLOT_BYTES
+        return bool(self.shared) and not tensor.is_sparse and tensor.nbytes <= LARGEST_BYTES
 
     def sum_(self, tensor: Tensor) -> None:
         if self.shared and self.is_summed_in_memory(tensor):
