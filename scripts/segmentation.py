@@ -82,7 +82,7 @@ from common.augment import move_masks, preprocess
 from common.data import Data, Split, load_segmentation
 from common.metrics import IGNORE, SegmentationMetrics
 from common.optim import build_optimizer, build_scheduler
-from common.small_maps import use_matmul_convolutions
+from common.small_maps import resize, use_matmul_convolutions
 from common.tools import as_saved
 
 
@@ -90,7 +90,7 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
     classes = len(spec["classes"])
     model: nn.Module
     if args.model == "unet":
-        model = UNet(classes)
+        model = UNet(classes, is_tuned=not args.bitwise)  # a release's bytes stay as they are
     elif args.model in RESNETS:
         model = ResNetPyramid(classes, args.model, fine=args.fine)
     else:
@@ -100,8 +100,9 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
 
 
 class UNet(nn.Module):
-    def __init__(self, classes: int, widths: Sequence[int] = (16, 32, 64, 128)) -> None:
+    def __init__(self, classes: int, widths: Sequence[int] = (16, 32, 64, 128), is_tuned: bool = False) -> None:
         super().__init__()
+        self.resize = resize if is_tuned else partial(F.interpolate, mode="bilinear")
         self.down = nn.ModuleList(map(double_convolution, [3, *widths], widths))
         self.up = nn.ModuleList(double_convolution(wide + narrow, narrow) for narrow, wide in zip(widths, widths[1:]))
         self.head = nn.Conv2d(widths[0], classes, 1)
@@ -113,7 +114,7 @@ class UNet(nn.Module):
             skips.append(block(inputs))
         features = skips.pop()
         for block, skip in zip(reversed(self.up), reversed(skips)):
-            features = block(torch.cat([skip, resize_like(features, skip)], dim=1))
+            features = block(torch.cat([skip, self.resize(features, skip.shape[2:])], dim=1))
         return self.head(features)
 
 

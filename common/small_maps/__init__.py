@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.small_maps import matmul
+from common.small_maps.resizing import resize as resize
 
 _WIDE = 2**17  # input channels × output channels
 

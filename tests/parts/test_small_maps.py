@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 
-from common.small_maps import MatmulConv2d, use_matmul_convolutions
+from common.small_maps import MatmulConv2d, resize, use_matmul_convolutions
 
 
 @pytest.mark.parametrize("size", [(32, 32), (64, 20), (7, 40)])
@@ -19,3 +19,12 @@ def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
     torch.testing.assert_close(*outputs)
     sum(output.square().sum() for output in outputs).backward()
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (plain, ours)))
+
+
+@pytest.mark.parametrize("size", [(34, 66), (33, 66)])
+def test_resizing_gives_torchs_outputs_and_gradients(size):
+    maps = torch.randn(4, 16, 17, 33).contiguous(memory_format=torch.channels_last).requires_grad_()
+    ours, theirs = resize(maps, size), torch.nn.functional.interpolate(maps, size, mode="bilinear")
+    gradient = torch.randn_like(theirs)
+    assert ours.equal(theirs) and ("Doubling" in ours.grad_fn.name()) == (size == (34, 66))
+    torch.testing.assert_close(*(torch.autograd.grad(each, maps, gradient)[0] for each in (ours, theirs)))
