@@ -87,7 +87,7 @@ def read_rows(
         texts = [column.to_pandas() for column in table.cells]
         if decimal == ",":  # the predictions beside them have a point
             texts = [numbers.with_decimal_point(each) for each in texts]
-        yield table.header, texts, features(typed, used)
+        yield table.header, [each.tolist() for each in texts], features(typed, used)
     for note in notes:
         warn(note)
     options.settle(drift.doubts())

@@ -16,6 +16,7 @@ from common.errors import UserError, refuse_if_any
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 SIGNED_NUMBER = re.compile(r"[+-][$€£¥]?[\d,.]*\d\.?([eE][+-]?\d+| ?%|[KkMB])?")
+FORMULA_IN_ROW = re.compile(rf"\0(?={FORMULA.pattern})(?!{SIGNED_NUMBER.pattern}\0)")
 
 
 def refuse_foreign(paths: Iterable[Path], overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -56,7 +57,13 @@ def write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
         writing_output(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        csv.writer(file).writerows(map(as_text, row) for row in rows)
+        csv.writer(file).writerows(map(as_texts, rows))
+
+
+def as_texts(row: list[Any]) -> list[str]:
+    """One search of the whole row is far quicker than a match for each cell."""
+    texts = list(map(str, row))
+    return list(map(as_text, texts)) if FORMULA_IN_ROW.search("\0".join(["", *texts, ""])) else texts
 
 
 def as_text(cell: Any) -> str:

@@ -40,6 +40,8 @@ class NoColumn(UserError):
 
 def key(text: str) -> str:
     """What column names and categories are compared by: spacing, letter case and Unicode form aside."""
+    if text.isascii():  # far quicker
+        return " ".join(text.split()).lower()
     return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").split()).casefold()
 
 
@@ -298,7 +300,7 @@ def read_clean(file: TextIO, path: Path, found: Header) -> Table | None:
 
 def repeats(row: list[str], header: list[str]) -> bool:
     """Joined exports repeat the header."""
-    return all(key(cell) == key(name) for cell, name in zip(row, header)) and len(row) >= len(header)
+    return key(row[0]) == key(header[0]) and list(map(key, row[: len(header)])) == list(map(key, header))
 
 
 def read_delimited(file: TextIO, path: Path, found: Header) -> Iterator[Table]:
@@ -319,7 +321,7 @@ def read_delimited(file: TextIO, path: Path, found: Header) -> Iterator[Table]:
         refuse_if_any(ragged, f"the header of {path} (line {header_line}) has {width} columns. Mend these rows:")
         for row in short:
             row += [""] * (width - len(row))
-        cells = [pa.chunked_array([[row[index] for row in chunk.values()]], pa.string()) for index in range(width)]
+        cells = [pa.chunked_array([column], pa.string()) for column in itertools.islice(zip(*chunk.values()), width)]
         yield Table(str(path), header, cells, np.array(list(chunk)), found, len(short))
 
 
