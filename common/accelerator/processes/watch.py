@@ -140,18 +140,26 @@ class Watch:
             now = time.monotonic()
             if self.stop_requested or any(number in STOP_SIGNALS for number in received):
                 asked_at = min(asked_at, now)
-            # At a fixed time, since the launcher and NCCL end the process at one.
-            due = min(asked_at + STOP_PATIENCE_SECONDS, self.progress_at + LATE_IN_TIMEOUT * self.timeout)
-            if now > due and shown_for not in (asked_at, self.progress_at):
-                shown_for = asked_at if now > asked_at + STOP_PATIENCE_SECONDS else self.progress_at
-                show(f"Process {self.rank}, {now - self.progress_at:.0f} s after its last batch, is{main_stack()}")
-            patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause) + GRACE_SECONDS
-            if now > max(asked_at, self.progress_at) + patience:
-                self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
-            if now > self.progress_at + GRACE_SECONDS and (divergence := within_grace(self.find_divergence)):
-                self.end(self.failure_elsewhere() or divergence)
+            shown_for = self.show_stack_if_due(now, asked_at, shown_for)
+            self.end_if_hopeless(now, asked_at)
         for descriptor in pipe:
             os.close(descriptor)
+
+    def show_stack_if_due(self, now: float, asked_at: float, shown_for: float | None) -> float | None:
+        """At a fixed time, since the launcher and NCCL end the process at one. Returns what it was last shown for."""
+        due = min(asked_at + STOP_PATIENCE_SECONDS, self.progress_at + LATE_IN_TIMEOUT * self.timeout)
+        if now <= due or shown_for in (asked_at, self.progress_at):
+            return shown_for
+        pause = asked_at if now > asked_at + STOP_PATIENCE_SECONDS else self.progress_at
+        show(f"Process {self.rank}, {now - self.progress_at:.0f} s after its last batch, is{main_stack()}")
+        return pause
+
+    def end_if_hopeless(self, now: float, asked_at: float) -> None:
+        patience = max(STOP_PATIENCE_SECONDS, 3 * self.longest_pause) + GRACE_SECONDS
+        if now > max(asked_at, self.progress_at) + patience:
+            self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
+        if now > self.progress_at + GRACE_SECONDS and (divergence := within_grace(self.find_divergence)):
+            self.end(self.failure_elsewhere() or divergence)
 
     def tell_failure(self, error: str) -> None:
         self.post("failures", f"process {self.rank} failed: {error}")
