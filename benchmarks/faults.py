@@ -45,9 +45,11 @@ class Job:
         folder.mkdir(exist_ok=True)
         file = ROOT / ("benchmarks" if script == "own_loop" else "scripts") / f"{script}.py"
         flags = [file, *RUNS[script].split()]
-        flags += ["--output-dir", "runs/named"] * (mode != "unnamed")
-        flags += ["--bitwise"] * (mode == "bitwise")
-        restarts = ["--max_restarts", "99"] * (mode == "healing")
+        if mode != "unnamed":
+            flags += ["--output-dir", "runs/named"]
+        if mode == "bitwise":
+            flags.append("--bitwise")
+        restarts = ["--max_restarts", "99"] if mode == "healing" else []
         self.log.write_text("")
         if warm:
             forked = "--standalone --local-addr 127.0.0.1 --run-path --start-method fork --nproc-per-node"
@@ -115,7 +117,7 @@ class Job:
         if not self.find("results.json") or has_failed or len(self.find("checkpoints")) != 1 or self.find("replaced-*"):
             print(self.log.read_text())
             return None
-        names = ["model.safetensors"] + ["metrics.jsonl"] * (mode != "bitwise")
+        names = ["model.safetensors"] if mode == "bitwise" else ["model.safetensors", "metrics.jsonl"]
         return [self.find(name)[0].read_bytes() for name in names]
 
 

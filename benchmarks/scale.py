@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -57,6 +58,7 @@ def train(folder: Path, epochs: int, bitwise: bool) -> list[Traffic]:
     return measured
 
 
+@mock.patch("common.accelerator.processes.shared_sums.may_share_memory", lambda: False)  # as on several machines
 def worker(folder: Path) -> None:
     fresh = train(folder / "run", 1, bitwise=False)
     resumed = train(folder / "run", 2, bitwise=False)

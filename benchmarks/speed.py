@@ -46,7 +46,8 @@ def measure(
     steps = STEPS[script] * (20 if GPUS and STEPS[script] < 100 else 1)
     with tempfile.TemporaryDirectory() as output:
         if kind.startswith("ours"):
-            launch = [*launch, *["--mixed_precision", "bf16"] * kind.endswith("bf16")]
+            if kind.endswith("bf16"):
+                launch = [*launch, "--mixed_precision", "bf16"]
             config = "single_gpu" if processes == 1 else "multi_gpu" if GPUS else "cpu"
             command = [*launcher(config, processes), *launch, ROOT / "benchmarks/announce.py", script, *flags]
             command += ["--max-steps", steps, "--limit-eval", 2, "--output-dir", output]
@@ -128,7 +129,9 @@ def main() -> None:
     kinds = ["ours", "ddp", "tuned", *(["lightning"] if importlib.util.find_spec("lightning") else [])]
     kinds += ["ours bf16", "tuned bf16"] if GPUS or bfloat16_hint() else []
     # The one-process runs show the scaling.
-    everyone = [(kind, args.processes) for kind in kinds] + [("ours", 1)] * (args.processes > 1)
+    everyone = [(kind, args.processes) for kind in kinds]
+    if args.processes > 1:
+        everyone.append(("ours", 1))
     if args.programs:
         everyone = [(kind, args.processes) for kind in dict.fromkeys(["ddp", *args.programs])]
     rows: list[dict[str, Any]] = []
