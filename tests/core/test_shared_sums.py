@@ -84,7 +84,7 @@ def main(root):
         sums = connect()
     seen["stuck"] = rank == 1 or failure_of(sums, 1)
     dist.barrier()
-    with mock.patch.object(os, "memfd_create", side_effect=OSError):
+    with mock.patch.object(module, "nameless_file", side_effect=OSError):
         seen["without the means"] = connect()
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):
         seen["several machines"] = connect()

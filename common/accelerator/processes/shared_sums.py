@@ -6,6 +6,7 @@ system, so a kill leaves nothing behind. Meeting over sockets wastes no core, an
 """
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -107,7 +108,7 @@ def shared_sums(group: dist.ProcessGroup) -> SharedSums | None:
                 listener.listen(group.size())
                 address = listener.getsockname()
         address = exchange(address)[0]
-        with contextlib.suppress(OSError, AttributeError):  # some builds of Python lack memfd_create
+        with contextlib.suppress(OSError, AttributeError):  # an old C library lacks memfd_create
             if address:
                 sums = host(listener, group.size()) if listener else join(address)
     if all(exchange(sums is not None)):
@@ -119,7 +120,7 @@ def shared_sums(group: dist.ProcessGroup) -> SharedSums | None:
 
 def host(listener: socket.socket, processes: int) -> SharedSums:
     listener.settimeout(SET_UP_SECONDS)
-    with open(os.memfd_create("sums"), "rb") as memory:
+    with open(nameless_file(), "rb") as memory:
         os.ftruncate(memory.fileno(), 2 * processes * SLOT_BYTES)
         peers: list[socket.socket] = []
         while len(peers) < processes - 1:
@@ -130,6 +131,15 @@ def host(listener: socket.socket, processes: int) -> SharedSums:
             else:
                 peer.close()
         return SharedSums(memory.fileno(), peers)
+
+
+def nameless_file() -> int:
+    """From the C library, since conda's Python has no os.memfd_create."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None).memfd_create(b"sums", close_on_exec)
+    if descriptor < 0:
+        raise OSError("memfd_create has failed")
+    return descriptor
 
 
 def join(address: bytes) -> SharedSums:
