@@ -150,7 +150,7 @@ def find_or_build(identity: list[Any], version: str, build: Builder) -> Path:
         return entry
     try:
         home.mkdir(parents=True, exist_ok=True)
-        lock = Lock(home / "lock")
+        lock = Lock(home / "lock", spans_machines=False)  # two machines may well both build
         with lock.held:
             lock.take(deadline=math.inf)
             if not _is_whole(entry):

@@ -23,8 +23,9 @@ SILENT_BEATS = 10  # after which a holder is taken to be dead
 class Lock:
     """The system's, and a lease: the holder keeps rewriting the file. Clusters' locks may hold on one machine alone."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, spans_machines: bool = True) -> None:
         self.path = path
+        self.spans_machines = spans_machines
         self.held = contextlib.ExitStack()
         self.is_held = False
 
@@ -53,7 +54,7 @@ class Lock:
                 raise
             return self.try_lease(has_systems_lock=False)
         self.held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough while a worker has the file too
-        return self.try_lease(has_systems_lock=True)
+        return not self.spans_machines or self.try_lease(has_systems_lock=True)
 
     def try_lease(self, has_systems_lock: bool) -> bool:
         """Only a change tells of a living holder elsewhere, since machines' clocks differ."""
@@ -63,20 +64,23 @@ class Lock:
         if found and not is_known_dead and not self.stays(found, SILENT_BEATS):
             return False
         name = f"{machine} {uuid.uuid4().hex}"
+        before = self.path.stat()
         self.path.write_text(name)
         if not (has_systems_lock or self.stays(name, 1)):  # another job came at the same time
             return False
         released = threading.Event()
         heart = threading.Thread(target=self.beat, args=[name, released], daemon=True)
         heart.start()
-        self.held.callback(self.give_up, name)
+        self.held.callback(self.give_up, name, before)
         self.held.callback(heart.join)
         self.held.callback(released.set)
         return True
 
-    def give_up(self, name: str) -> None:
+    def give_up(self, name: str, before: os.stat_result) -> None:
+        """A command that changes nothing in the folder leaves no trace here either."""
         if self.path.read_text().startswith(name):
             self.path.write_text("")
+            os.utime(self.path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def stays(self, text: str, beats: int) -> bool:
         for _ in range(beats):
