@@ -13,6 +13,7 @@ SCRIPT = "__main__"
 OUR_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]  # `common`, or a copy of the accelerator
 STANDARD_LIBRARY = os.path.dirname(ast.__file__)  # under Homebrew, sysconfig gives another path to it
 LIBRARY_FOLDERS = (f"{OUR_PACKAGE}{os.sep}", f"{STANDARD_LIBRARY}{os.sep}", "<frozen")
+NOT_LAZY = "is_lazy", 0  # every import has this field from Python 3.15 on
 GENERATED = "torch._inductor."  # how the modules that torch.compile writes into its cache are named
 
 Code = dict[str, dict[str, Any]]  # by module: its path from the script's folder, its digest, and each flag's digest
@@ -85,7 +86,7 @@ def digests(text: bytes) -> dict[str, Any]:
             call.keywords = [each for each in call.keywords if each.arg != "help"]
             flags[name] = digest([flags.get(name), outline(call)])
             return None
-        fields = ((name, outline(value)) for name, value in ast.iter_fields(node))
+        fields = ((name, outline(value)) for name, value in ast.iter_fields(node) if (name, value) != NOT_LAZY)
         return type(node).__name__, [field for field in fields if field[1] is not None]
 
     try:
