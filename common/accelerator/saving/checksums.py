@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import inspect
+import itertools
+import operator
 import pickle
 import types
 import uuid
@@ -81,6 +84,10 @@ class Checksummer(pickle.Pickler):
             return values.description(value), [self.marks.get(id(each), each) for each in self.held_by(value)]
         if inspect.isgenerator(value):
             return uuid.uuid4().int if inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED else None
+        if type(value) is itertools.count:  # from Python 3.14 on, these two cannot be pickled
+            return repr(value)
+        if type(value) is itertools.repeat:
+            return gc.get_referents(value)[-1], operator.length_hint(value)
         with contextlib.suppress(Exception):  # whatever it is, it was not handed to us
             if (parts := values.parts_of(value)) is not None:
                 return type(value).__name__, dict(parts)
