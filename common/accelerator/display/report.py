@@ -52,7 +52,7 @@ def draw_report(
     logged = [name for row in rows for name, value in row.items() if isinstance(value, float)]
     drawn = [name for name in dict.fromkeys(logged) if not re.fullmatch(r"lr(_\d+)?", name)]
     names = sorted(drawn, key=lambda name: (name != "loss", name != headline))[:MOST_CURVES]
-    if panel and len({row["step"] for row in rows}) == 1:  # each curve would be one dot
+    if panel and all(row["step"] <= 1 for row in rows):  # each curve would be one dot
         names = []
     lines = math.ceil(len(names) / MOST_COLUMNS)
     heights = [3.85 + 3 * (lines - 1)] if names else []
