@@ -65,7 +65,7 @@ def describe(script: Path) -> Code:
 
 
 @functools.cache
-def digests(text: bytes) -> dict[str, Any]:
+def digests(text: bytes, skipped_field: tuple[str, int] | None = NOT_LAZY) -> dict[str, Any]:
     """The lines that declare flags stand apart, since adding one changes no run."""
     flags: dict[str, str] = {}
 
@@ -86,7 +86,7 @@ def digests(text: bytes) -> dict[str, Any]:
             call.keywords = [each for each in call.keywords if each.arg != "help"]
             flags[name] = digest([flags.get(name), outline(call)])
             return None
-        fields = ((name, outline(value)) for name, value in ast.iter_fields(node) if (name, value) != NOT_LAZY)
+        fields = ((name, outline(value)) for name, value in ast.iter_fields(node) if (name, value) != skipped_field)
         return type(node).__name__, [field for field in fields if field[1] is not None]
 
     try:
@@ -122,7 +122,14 @@ def as_now(before: Code, script: Path) -> Code:
         if ours := imported.get(name) or file.is_file() and digests(file.read_bytes()):
             flags = {flag: ours["flags"].get(flag) for flag in theirs["flags"]}
             found[name] = theirs | {"digest": ours["digest"], "flags": flags}
+            if ours["digest"] != theirs["digest"] and file.is_file() and has_earlier_digest(file, theirs["digest"]):
+                found[name]["digest"] = theirs["digest"]
     return found
+
+
+def has_earlier_digest(file: Path, stored: str) -> bool:
+    """On Python 3.15, runs of version 0.2.0 counted that field too."""
+    return digests(file.read_bytes(), skipped_field=None)["digest"] == stored
 
 
 def edited(before: Code, script: Path) -> list[str]:

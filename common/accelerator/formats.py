@@ -25,12 +25,12 @@ FIRST_IN_LAUNCH = {"runs": 0, "with_its_config": 0}
 NO_SCHEDULERS = hashlib.sha256(b"[]").hexdigest()[:16]
 # The flags under which today's readers parse as those of formats 1 to 3 did.
 FORMER_FLAGS = {"group_by": "none", "encoding": "cp1252"}
-# The digests of the shipped scripts as formats 4 and 5 were released.
+# The digests of the shipped scripts as formats 4 and 5 were released, and then as they computed them on Python 3.15.
 RELEASED = {
-    "cifar100": ("cb43b2ef36e3bd5f", "2a01ddead5a04e6c"),
-    "fashion_mnist": ("d0225d63950b623d", "d0225d63950b623d"),
-    "segmentation": ("7ab90a05263ef867", "89477ae16128da69"),
-    "regression": ("70dff75e98db6ff6", "82dac05bce10205c"),
+    "cifar100": ("cb43b2ef36e3bd5f", "2a01ddead5a04e6c", "17d2096dad8a6c9a", "b8f027a201479d29"),
+    "fashion_mnist": ("d0225d63950b623d", "d0225d63950b623d", "120e3735bfb29e66"),
+    "segmentation": ("7ab90a05263ef867", "89477ae16128da69", "ab640f536b94e49e", "e28cd05af5022e04"),
+    "regression": ("70dff75e98db6ff6", "82dac05bce10205c", "46df01eab8c701d7", "a1c800beedff440f"),
 }
 # They mean something in a record that has them, so no split's scores stand under them.
 OPTIONAL_KEYS = set(
