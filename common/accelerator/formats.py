@@ -167,7 +167,8 @@ def unredacted(modules: code.Code, folder: Path, script: Path) -> code.Code:
         file = script if name == code.SCRIPT else script.parent / module["path"]
         for version in copy.parent.glob(f"{copy.stem}*.py"):
             text = version.read_bytes()
-            is_runs = secrets.HIDDEN.encode() in text and code.digests(text)["digest"] == module["digest"]
+            digests = code.digests(text)["digest"], code.digests(text, skipped_field=None)["digest"]
+            is_runs = secrets.HIDDEN.encode() in text and module["digest"] in digests
             pattern = secrets.with_wildcards(text.decode("latin-1"))
             if is_runs and file.is_file() and re.fullmatch(pattern, file.read_bytes().decode("latin-1")):
                 found[name] = module | code.digests(file.read_bytes())
