@@ -189,3 +189,12 @@ def test_a_column_groups_the_masks_of_a_parquet_file():
     pd.DataFrame(rows).to_parquet("masks/train.parquet")
     data = masks("--group-by patient")
     assert len(data.evaluation[0]) == 8 and not set(data.train.rows % 10) & set(data.evaluation[0].rows % 10)
+
+
+def test_a_subject_whose_name_has_only_the_others_words_stays_whole():
+    subjects = ["scan", *(f"scan_{letter}" for letter in "abcdefghijk")]
+    write_named(f"{kind}/{kind}_{each}_{n}.png" for kind in ("ill", "well") for each in subjects for n in range(6))
+    for fold in range(1, 4):
+        data = photos(f"--fold {fold}/3")
+        trained, held = ({name[:-5] for name in each.names()} for each in (data.train, *data.evaluation))
+        assert not trained & held

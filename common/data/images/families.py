@@ -30,6 +30,7 @@ def read_names(
     levels = [list(map(os.path.dirname, files)), list(map(family_of, files))]
     namesakes = defaultdict(list)
     subject_names = set()
+    pairs = []
     series = []
     for rows in classes:
         own_words = [without_shared_words({level[row] for row in rows}) for level in levels]
@@ -39,12 +40,13 @@ def read_names(
         for depth, units in kinds(rows, levels, has_subjects):
             are_subjects = depth < len(levels)
             if are_subjects:
+                pairs += [(row, unit[0]) for unit in units for row in unit]
                 subject_names |= {(depth, own_words[depth][levels[depth][unit[0]]]) for unit in units}
             is_filmed = is_video([unit[0] for unit in units], images)
             members = [row for unit in units for row in unit]
             if not are_subjects or FEWEST_SUBJECTS * max(map(len, units)) <= len(members):  # or too coarse for that
                 series.append(Series(members, 1 if is_filmed else min(STRETCHES, max(1, len(units) // 5))))
-    pairs = [(row, namesakes[name][0]) for name in subject_names if name[1] for row in namesakes[name]]
+    pairs += [(row, namesakes[name][0]) for name in subject_names if name[1] for row in namesakes[name]]
     return copies.components(len(files), np.array(pairs, int).reshape(-1, 2)), series
 
 
