@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from common import Accelerator, optim
 from common.accelerator.processes.exchange import collectives
+from common.accelerator.processes.shared_sums import SharedSums
 from common.accelerator.run.evaluation import Evaluations
 from common.errors import UserError
 
@@ -241,8 +242,15 @@ def a_plain_loss_adds_no_collective(make):
     counts = []
     for number, loss in enumerate([F.cross_entropy, lambda z, y: z.mean()]):
         at = []
-        with mock.patch("common.accelerator.processes.rank_sync.SECONDS_APART", 1e6):
-            loader, after_step = DataLoader(table(60), 6), lambda at=at: at.append(collectives())
+        with (
+            mock.patch("common.accelerator.processes.rank_sync.SECONDS_APART", 1e6),
+            mock.patch.object(SharedSums, "sum_", autospec=True, side_effect=SharedSums.sum_) as in_memory,
+        ):
+            loader = DataLoader(table(60), 6)
+
+            def after_step(at=at, in_memory=in_memory):
+                at.append(collectives() + in_memory.call_count)
+
             fit(make(number), mlp(), loader, loss=lambda m, x, y, f=loss: f(m(x), y), after_step=after_step)
         counts.append(at[8] - at[5])
     assert counts[0] == counts[1] == 3 * (PartialState().num_processes > 1)
