@@ -119,10 +119,11 @@ def test_a_run_whose_lists_leave_its_rows_open_goes_on_with_no_others(tmp_path, 
     def repeat_the_command():
         script(file).main(script(file).parse_args(words(flags, "--output-dir", folder)))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(hold_out, "by_name", lambda files, *_: np.arange(len(files)) < len(held_out))
-        assert "the hold-out is another" in refusal(repeat_the_command)
-    repeat_the_command()  # today's rule happens to be the run's
+    names = hold_out.file_names(data.train.arrays)
+    monkeypatch.setattr(hold_out, "by_units", lambda *_: np.arange(len(names)) < len(held_out))
+    assert "the hold-out is another" in refusal(repeat_the_command)
+    monkeypatch.setattr(hold_out, "by_units", lambda *_: np.isin(names, held_out))  # the rule happens to be the run's
+    repeat_the_command()
     assert weight_gap(folder, finished) <= 1e-6
 
 
@@ -148,9 +149,19 @@ def test_a_three_line_ports_run_resumes(release, name, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMAT_5_RUNS)
-def test_a_copy_of_a_released_script_trains_as_it_did_and_as_todays(name, tmp_path, monkeypatch):
+def test_a_copy_of_a_released_script_trains_as_todays_and_as_it_did_where_no_default_has_changed(
+    name, tmp_path, monkeypatch
+):
     _, finished = stored_run(RELEASES[-1], name, tmp_path, monkeypatch)
     file, flags, _ = RUNS[name]
-    for number, scripts in enumerate([tmp_path / "code/common/scripts", ROOT / "scripts"]):
-        run([sys.executable, *words(scripts / f"{file}.py", flags, "--output-dir", number)], tmp_path / "log")
-        assert contents(Path(f"{number}/model.safetensors")) == contents(finished / "model.safetensors")
+    copy, todays = Path("copy"), Path("todays")
+    for folder, scripts in (copy, tmp_path / "code/common/scripts"), (todays, ROOT / "scripts"):
+        run([sys.executable, *words(scripts / f"{file}.py", flags, "--output-dir", folder)], tmp_path / "log")
+    if name == "forecast":  # its network's time now stops
+        for folder in copy, todays:
+            assert results(folder)["validation"]["r2"] == pytest.approx(results(finished)["validation"]["r2"], abs=0.02)
+        return
+    assert contents(copy / "model.safetensors") == contents(todays / "model.safetensors")
+    has_same_rows = contents(copy / "held_out.json") == contents(finished / "held_out.json")
+    assert has_same_rows == (name not in ("frames", "stretched", "fold"))
+    assert (contents(copy / "model.safetensors") == contents(finished / "model.safetensors")) == has_same_rows
