@@ -23,7 +23,7 @@ from common.small_maps.matmul import linear
 from common.tools import available_cores, bfloat16_hint, table
 
 GPUS = torch.cuda.device_count()
-STEPS = {"cifar100": 33, "fashion_mnist": 1876, "segmentation": 20, "regression": 5120}
+STEPS = {"cifar100": 25, "fashion_mnist": 1407, "segmentation": 15, "regression": 3840}
 
 
 def export_data(script: str, flags: list[str], folder: Path) -> None:
