@@ -63,15 +63,17 @@ def giving_away(data: Data) -> list[str]:
     """The few columns on which a line through training rows predicts the scored rows all but exactly."""
     features, targets = some_rows(data.train, 1000)
     new_features, new_targets = some_rows(data.evaluation[-1], 1000)
-    for scale in (lambda values: values), (lambda values: as_learnt(values, data.spec)):
-        chosen = fewest_features(features.double(), scale(targets))
-        line = torch.linalg.lstsq(with_ones(features[:, chosen]), scale(targets)[:, None], driver="gelsd").solution
-        errors = with_ones(new_features[:, chosen]) @ line[:, 0] - scale(new_targets)
+    scales = [(targets, new_targets)]
+    if "log" in data.spec["target"]:
+        scales.append((as_learnt(targets, data.spec), as_learnt(new_targets, data.spec)))
+    for known, new in scales:
+        chosen = fewest_features(features.double(), known)
+        line = torch.linalg.lstsq(with_ones(features[:, chosen]), known[:, None], driver="gelsd").solution
+        errors = with_ones(new_features[:, chosen]) @ line[:, 0] - new
+        is_given_away = errors.square().mean() < (1 - GIVEN_AWAY) * new.var(correction=0)
         spans = zip(data.spec["columns"], data.feature_spans)
         names = [column["name"] for column, span in spans if any(span.start <= each < span.stop for each in chosen)]
-        if len(names) <= MOST_GIVING and errors.square().mean() < (1 - GIVEN_AWAY) * scale(new_targets).var(
-            correction=0
-        ):
+        if is_given_away and len(names) <= MOST_GIVING:
             return names
     return []
 
