@@ -11,7 +11,10 @@ Piece = tuple[Tensor, Tensor, Tensor]  # some rows' features (N, F), targets (N,
 def solve(pieces: Callable[[], Iterable[Piece]], penalties: Sequence[float]) -> tuple[Tensor, Tensor]:
     """The slopes (P, F, T) and the offsets (P, 1, T). It reads the pieces twice, and holds few of them at once."""
     count = 0
-    total = feature_sum = target_sum = torch.zeros((), dtype=torch.float64)
+    zero = torch.zeros((), dtype=torch.float64)
+    total = zero
+    feature_sum = zero
+    target_sum = zero
     for features, targets, weights in pieces():
         count += len(weights)
         total = total + weights.sum()
@@ -27,7 +30,8 @@ def solve(pieces: Callable[[], Iterable[Piece]], penalties: Sequence[float]) -> 
         features, targets = map(torch.cat, zip(*centred))
         slopes = features.T @ solutions(features @ features.T, targets, penalties)
     else:
-        products = covariances = torch.zeros((), dtype=torch.float64)
+        products = zero
+        covariances = zero
         for features, targets in centred:
             products = products + features.T @ features
             covariances = covariances + features.T @ targets

@@ -59,7 +59,9 @@ def find_key(typing: Typing, options: ReadOptions, may_ask: bool) -> Key:
         return Key()
     # Dates are finer than years, and months or days may begin again in each year.
     time, restarts = min(times, key=lambda each: rank_of(each[0]))
-    for name in names if restarts else []:
+    if not restarts:
+        return Key(time, time["name"])
+    for name in names:
         groups = count_runs(typing, name)
         if not 0 < groups < 2 * restarts:
             continue
