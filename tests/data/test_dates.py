@@ -62,6 +62,8 @@ def test_a_dropped_column_stops_nothing_and_still_orders_the_rows(texts):
     assert sorted(table("--drop until", until=texts).evaluation[0].rows) == LATEST
 
 
-@pytest.mark.parametrize(("name", "is_time"), [("candidate_votes", False), ("OrderDate", True)])
-def test_a_time_is_named_by_a_whole_word(name, is_time):
+@pytest.mark.parametrize(
+    ("name", "is_time"), [("candidate_votes", False), ("OrderDate", True), ("saledate", True), ("candidate", False)]
+)
+def test_a_time_is_named_by_a_whole_word_or_by_its_ending(name, is_time):
     assert ("order" in table(**{name: 40_000 + np.arange(400)}).spec) == is_time

@@ -16,7 +16,10 @@ from common.errors import UserError
 FEWEST_GROUPS = 10
 LEAST_REPEATS = 0.05  # of the rows, for an id to be asked about
 YEAR_NAME = re.compile(r"(?<![a-z])(years?|yr|jahr|año|année|season)(?![a-z])")
-TIME_NAME = re.compile(r"(?<![a-z])(dates?|datetime|timestamp|day|week|month|quarter|period|time|trend|t)(?![a-z])")
+TIME_NAME = re.compile(
+    r"(?<![a-z])(dates?|datetime|timestamp|day|week|month|quarter|period|time|trend|t)(?![a-z])"
+    r"|(?<!candi)date$"  # as in SALEDATE, where nothing parts the words
+)
 
 
 @dataclass
