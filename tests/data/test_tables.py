@@ -216,6 +216,23 @@ def test_rows_may_lack_their_last_empty_cells(tmp_path, capsys):
     assert capsys.readouterr().err.count("13 rows lack their last cells") == 1
 
 
+@pytest.mark.parametrize("damaged", [[3], [3, 9]])
+def test_a_short_row_is_refused_where_the_others_write_their_empty_last_cells(tmp_path, damaged):
+    rows = [[*ROWS[0], "note"], *([*row, ""] for row in ROWS[1:])]
+    for row in damaged:
+        del rows[row][1]
+    assert "line 4 has 3 cells" in refusal(load, tmp_path, text(rows))
+
+
+def test_a_flag_covers_every_column_of_the_name_that_it_gives(tmp_path):
+    content = text(
+        [["size", "kind", "Kind", "price"], *(list(map(str, [n / 8, n % 3, n % 4, 2 * n])) for n in range(20))]
+    )
+    assert load(tmp_path, content, "--drop kind").summary["columns"] == ["size"]
+    columns = load(tmp_path, content, "--categorical kind").spec["columns"]
+    assert ["categories" in column for column in columns] == [False, True, True]
+
+
 def test_two_features_of_one_name_are_both_read_and_predicted_from(tmp_path, capsys):
     assert load(tmp_path, text().replace("café", "Size")).summary["columns"] == ["size", "size (2)"]
     assert "several columns called size" in capsys.readouterr().err

@@ -118,6 +118,11 @@ class Table:
         """The names that several columns have."""
         return [name for name, count in Counter(map(key, self.header)).items() if count > 1 and is_named(name)]
 
+    def called(self, names: Sequence[str]) -> set[str]:
+        """The keys of these names, and of further columns that have one of them."""
+        keys = set(map(key, names))
+        return keys | {name for name, spelling in self.spellings.items() if key(spelling) in keys}
+
     def refuse_repeated(self, names: Sequence[str]) -> None:
         refuse_if_any([name for name in self.repeated if name in names], f"{self.origin} has several columns called:")
 
@@ -306,13 +311,15 @@ def repeats(row: list[str], header: list[str]) -> bool:
 def read_delimited(file: TextIO, path: Path, found: Header) -> Iterator[Table]:
     delimiter, header_line, header = found
     width = len(header)
-    has_gaps = False  # in the last column
+    left_out = 0  # empty last cells
+    written = 0
     body = ((line, row) for line, row in rows_of(file, delimiter) if line > header_line and not repeats(row, header))
     while chunk := dict(itertools.islice(body, CHUNK_ROWS)):
         short = [row for row in chunk.values() if len(row) < width]
-        # One short row, where no other lacks that cell, is cut or shifted. Spaces cannot show which cell is empty.
-        has_gaps = has_gaps or sum(not "".join(row[width - 1 :]).strip() for row in chunk.values()) > 1
-        may_be_short = has_gaps and delimiter != " "
+        left_out += len(short)
+        written += sum(len(row) >= width and not row[width - 1].strip() for row in chunk.values())
+        # Unless short rows are the file's habit, one is cut or shifted. Spaces cannot show which cell is empty.
+        may_be_short = left_out > 1 and 2 * left_out >= written and delimiter != " "
         ragged = [
             f"line {line} has {len(row)} cells: {delimiter.join(row)[:60]}"
             for line, row in chunk.items()

@@ -175,7 +175,7 @@ def number_kind(typing: columns.Typing, name: str) -> Column:
 def column_kinds(parts: list[Part], options: ReadOptions, key: grouping.Key, notes: list[str]) -> list[Column]:
     """Whether each column holds numbers, dates or categories, going by the first part."""
     first = parts[0][1]
-    dropped = {cells.key(name) for name in [*options.drop, options.target, options.group_by or ""]}
+    dropped = first.table.called([*options.drop, options.target, options.group_by or ""])
     for split, other in parts[1:]:
         if split == parts[0][0] and (
             odd := sorted((other.table.columns.keys() ^ first.table.columns.keys()) - dropped)
@@ -185,7 +185,7 @@ def column_kinds(parts: list[Part], options: ReadOptions, key: grouping.Key, not
                 "Give --data the one to use."
             )
     cells.check_header(first.table.header, first.table.origin, list(first.given_formats))
-    codes = {*map(cells.key, options.categorical), key.subject}
+    codes = {*first.table.called(options.categorical), key.subject}
     kinds: list[Column] = []
     for name in (name for name in first.table.columns if name not in dropped):
         is_numeric = first.is_numeric(name)
