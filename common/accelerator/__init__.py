@@ -11,7 +11,7 @@ from .processes import machine  # noqa: F401  (notes the launcher's process id, 
 EXPORTS = {
     "accelerator": ["Accelerator"],
     "console": ["Progress", "cell", "say", "table"],
-    "display.report": ["as_png", "draw_report"],
+    "display.report": ["as_png", "bars", "draw_report"],
     "display.summary": ["score_lines"],
     "errors": ["MOST_LISTED", "UserError", "a_few", "first_to_say", "printable", "refuse_if_any", "warn"],
     "processes.group": ["on_main", "once_per_machine"],

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from common.accelerator import bars
+
 COLOURS = {"validation": "#1f6fb2", "right": "#1b7837", "wrong": "#b2182b"}
 MOST_BARS = 24
 MOST_IN_MATRIX = 12  # classes
@@ -116,13 +118,6 @@ def overlay_with_legend(figure: Figure, image: np.ndarray, labels: np.ndarray, n
     largest = sorted(sorted(pixels.nonzero()[0], key=lambda label: -pixels[label])[:MOST_BARS])
     patches = [Patch(color=colours[label]) for label in largest]
     figure.legend(patches, [short(names[label]) for label in largest], loc="outside right center", frameon=False)
-
-
-def bars(axes: Axes, bars: list[tuple[str, float]], colours: Any, number_format: str) -> None:
-    drawn = axes.barh(range(len(bars)), [length for _, length in bars], color=colours)
-    axes.bar_label(drawn, fmt=number_format, padding=3)
-    axes.set_yticks(range(len(bars)), [name for name, _ in bars])
-    axes.set_ylim(max(len(bars), 6) - 0.4, -0.6)
 
 
 def blank_grid(figure: SubFigure, rows: int, columns: int) -> np.ndarray:

@@ -97,12 +97,19 @@ def curves(axes: Axes, rows: list[Row], name: str, train_legend: str) -> None:
 
 
 def importance(axes: Axes, falls: dict[str, float]) -> None:
-    shown = list(falls.items())[:MOST_BARS]
-    bars = axes.barh(range(len(shown)), [fall for _, fall in shown], color=COLOURS["validation"])
-    axes.bar_label(bars, [f"{fall:.3g}" if fall >= 0.001 else "" for _, fall in shown], padding=3)
-    axes.set_yticks(range(len(shown)), [abridged(name, 20) for name, _ in shown])
-    axes.set(title="importance", xlabel="fall in R² when shuffled", ylim=(max(len(shown), 6) - 0.4, -0.6))
+    shown = [(abridged(name, 20), fall) for name, fall in falls.items()][:MOST_BARS]
+    bars(axes, shown, COLOURS["validation"], lambda fall: f"{fall:.3g}" if fall >= 0.001 else "")
+    axes.set(title="importance", xlabel="fall in R² when shuffled")
     axes.margins(x=0.3)
+
+
+def bars(
+    axes: Axes, lengths: list[tuple[str, float]], colours: Any, number_format: str | Callable[[float], str]
+) -> None:
+    drawn = axes.barh(range(len(lengths)), [length for _, length in lengths], color=colours)
+    axes.bar_label(drawn, fmt=number_format, padding=3)
+    axes.set_yticks(range(len(lengths)), [name for name, _ in lengths])
+    axes.set_ylim(max(len(lengths), 6) - 0.4, -0.6)
 
 
 def evened(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
