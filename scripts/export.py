@@ -4,6 +4,7 @@ python scripts/export.py runs/pets --output pets.onnx
 """
 
 import argparse
+import gc
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ def parse_args(argv: Sequence[str]) -> Namespace:
 
 if __name__ == "__main__":
     parse_args(sys.argv[1:])  # answers --help and typos before the slow imports
+    gc.set_threshold(200_000)  # the exporter's imports are most of the time, and leave little to collect
 
 import importlib.util
 import json
@@ -138,3 +140,4 @@ def main(args: Namespace) -> None:
 
 if __name__ == "__main__":
     main(parse_args(sys.argv[1:]))
+    gc.freeze()  # or the exit would search them all once more
