@@ -75,7 +75,7 @@ class Linear(torch.autograd.Function):
         for_input, for_weight = context.needs_input_grad
         of_input = linear(gradient, weight.T) if for_input else None
         of_weight = None
-        if for_weight:  # the first factor is copied, so it should be the narrower
-            narrow = gradient.shape[1] <= 2 * input.shape[1]
-            of_weight = matmul(gradient.T, input) if narrow else matmul(input.T, gradient).T
+        if for_weight:  # the first factor is copied, and so is a product that comes out transposed
+            is_cheaper = gradient.numel() <= 2 * input.numel() + weight.numel()
+            of_weight = matmul(gradient.T, input) if is_cheaper else matmul(input.T, gradient).T
         return of_input, of_weight
