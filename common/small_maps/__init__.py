@@ -18,6 +18,8 @@ _WIDE = 2**17  # input channels × output channels
 
 
 class MatmulConv2d(nn.Conv2d):
+    is_tuned = False
+
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cuda:  # the many small operations probably cost an eager GPU more than they save
             return super().forward(input)
@@ -30,7 +32,7 @@ class MatmulConv2d(nn.Conv2d):
         if self.kernel_size == (1, 1):
             if (down, across) != (1, 1):
                 pixels = _Windows.apply(input, [(slice(0, None, down), slice(0, None, across))])
-            return linear(pixels, taps.flatten(1)).permute(0, 3, 1, 2)
+            return self._as_maps(linear(pixels, taps.flatten(1)))
         wide = self.in_channels * self.out_channels >= _WIDE and self.training and matmul.eager_float32(input)
         if wide and (height, width, down, across) == (3, 3, 1, 1) and count >= 32:
             return _winograd(pixels, taps).permute(0, 3, 1, 2)
@@ -41,7 +43,13 @@ class MatmulConv2d(nn.Conv2d):
         columns = range(0, width, across)
         windows = [(slice(1 - y, 1 - y + height), slice(1 - x, 1 - x + width)) for y in rows for x in columns]
         outputs = linear(pixels.flatten(1), _Windows.apply(self.weight, windows).flatten(1))
-        return outputs.view(count, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+        return self._as_maps(outputs.view(count, len(rows), len(columns), self.out_channels))
+
+    def _as_maps(self, pixels: Tensor) -> Tensor:
+        if self.is_tuned and self.training and pixels.shape[1:3] == (1, 1):
+            # With other strides than its gradient will have, BatchNorm's backward pass is not vectorised.
+            return pixels.flatten(1)[:, :, None, None]
+        return pixels.permute(0, 3, 1, 2)
 
 
 class _Windows(torch.autograd.Function):
@@ -91,8 +99,8 @@ def use_faster_linears(model: nn.Module, only_in_training: bool = False) -> nn.M
     return model
 
 
-def use_matmul_convolutions(model: nn.Module) -> nn.Module:
-    """Switch the model's plain 1×1 and 3×3 convolutions over, in place."""
+def use_matmul_convolutions(model: nn.Module, is_tuned: bool = False) -> nn.Module:
+    """Switch the model's plain 1×1 and 3×3 convolutions over, in place. Tuned ones are faster, and round otherwise."""
     for layer in model.modules():
         if (
             type(layer) is nn.Conv2d
@@ -101,4 +109,5 @@ def use_matmul_convolutions(model: nn.Module) -> nn.Module:
             and layer.bias is None
         ):
             layer.__class__ = MatmulConv2d
+            layer.is_tuned = is_tuned  # type: ignore[assignment]
     return model

@@ -9,11 +9,11 @@ import torchvision
 from common.small_maps import MatmulConv2d, resize, use_matmul_convolutions
 
 
-@pytest.mark.parametrize("size", [(32, 32), (64, 20), (7, 40)])
-def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size):
+@pytest.mark.parametrize(("size", "is_tuned"), [((32, 32), False), ((32, 32), True), ((64, 20), True), ((7, 40), True)])
+def test_matmul_convolutions_give_the_plain_resnets_outputs_and_gradients(size, is_tuned):
     torch.manual_seed(0)
     plain = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 2, 2], 5).double()
-    ours, images = use_matmul_convolutions(copy.deepcopy(plain)), torch.rand(4, 3, *size).double()
+    ours, images = use_matmul_convolutions(copy.deepcopy(plain), is_tuned), torch.rand(4, 3, *size).double()
     assert sum(isinstance(layer, MatmulConv2d) for layer in ours.modules()) == 22
     outputs = [model(images) for model in (plain, ours)]
     torch.testing.assert_close(*outputs)
