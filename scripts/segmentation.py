@@ -102,12 +102,20 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> Any:
 class UNet(nn.Module):
     def __init__(self, classes: int, widths: Sequence[int] = (16, 32, 64, 128), is_tuned: bool = False) -> None:
         super().__init__()
+        self.is_tuned = is_tuned
         self.resize = resize if is_tuned else partial(F.interpolate, mode="bilinear")
         self.down = nn.ModuleList(map(double_convolution, [3, *widths], widths))
         self.up = nn.ModuleList(double_convolution(wide + narrow, narrow) for narrow, wide in zip(widths, widths[1:]))
         self.head = nn.Conv2d(widths[0], classes, 1)
 
     def forward(self, images: Tensor) -> Tensor:
+        if not (self.is_tuned and self.training and images.is_cpu) or torch.compiler.is_compiling():
+            return self.logits(images)
+        # The maps of a few images stay in the processor's cache from one layer to the next.
+        at_once = max(1, torch.get_num_threads() * 2**17 // images[0, 0].numel())
+        return torch.cat([self.logits(some) for some in images.split(at_once)])
+
+    def logits(self, images: Tensor) -> Tensor:
         skips: list[Tensor] = []
         for block in self.down:
             inputs = F.max_pool2d(skips[-1], 2, ceil_mode=True) if skips else images

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
+from helpers import script
 
 from common.small_maps import MatmulConv2d, resize, use_matmul_convolutions
 
@@ -28,3 +29,15 @@ def test_resizing_gives_torchs_outputs_and_gradients(size):
     gradient = torch.randn_like(theirs)
     assert ours.equal(theirs) and ("Doubling" in ours.grad_fn.name()) == (size == (34, 66))
     torch.testing.assert_close(*(torch.autograd.grad(each, maps, gradient)[0] for each in (ours, theirs)))
+
+
+def test_the_tuned_unet_gives_the_plain_ones_outputs_and_gradients(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # so that it takes the images in two parts
+    torch.manual_seed(0)
+    plain, tuned = (script("segmentation").UNet(3, (4, 8), is_tuned).double() for is_tuned in (False, True))
+    tuned.load_state_dict(plain.state_dict())
+    images = torch.rand(3, 3, 192, 256).double()
+    outputs = [model(images) for model in (plain, tuned)]
+    torch.testing.assert_close(*outputs)
+    sum(output.square().mean() for output in outputs).backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (plain, tuned)))
