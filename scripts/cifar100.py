@@ -114,7 +114,8 @@ def build_model(args: Namespace, spec: dict[str, Any]) -> nn.Module:
         model = Speedrun(classes)
     else:
         model = use_faster_linears(pretrained.timm_model(args.model, classes, spec["image_size"]))
-    model = use_matmul_convolutions(model, is_tuned=not args.bitwise)  # a release's bytes stay as they are
+    is_tuned = args.model in RESNETS and not args.bitwise  # other runs keep a release's bytes
+    model = use_matmul_convolutions(model, is_tuned)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
