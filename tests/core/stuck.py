@@ -20,6 +20,11 @@ def strikes(*faults):
     return fault in faults and accelerator.is_last_process and accelerator.updates == 2
 
 
+def report_slowly(*error, hook=sys.excepthook):
+    time.sleep(0.7)  # longer than the others take to look again
+    hook(*error)
+
+
 class Hanging(torch.utils.data.TensorDataset):
     def __getitem__(self, index):
         if strikes("signal"):
@@ -40,7 +45,10 @@ for epoch in accelerator.epochs(loader, 2):
         if fault == "slow" and accelerator.updates == 0:
             time.sleep(6)
         loss = model(x).mean()
-        if strikes("exception"):
+        if strikes("late exception"):
+            time.sleep(3)  # by now the others are looking for a cause
+            sys.excepthook = report_slowly
+        if strikes("exception", "late exception"):
             raise ValueError("a bad sample")
         if strikes("mismatch"):
             accelerator.wait_for_everyone()

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.alone]
     ("fault", "processes", "causes"),
     [
         ("exception", 3, ["ValueError: a bad sample"]),
+        ("late exception", 2, ["ValueError: a bad sample"]),
         ("skip", 3, ["process 2 skipped its backward pass"]),
         ("loader", 3, ["is waiting for its data set", "the line that hangs", "Process 0, ", "Process 2, "]),
         ("signal", 2, ["a stop could not be honoured", "the line that hangs"]),
@@ -30,6 +31,7 @@ def test_the_cause_is_named_once(tmp_path, fault, processes, causes):
     status = 143 if fault == "slow" else 1  # there the launcher has got the signal
     output = run(command, tmp_path / "log", status, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "15"})
     assert all(cause in output for cause in causes), output
+    assert fault.startswith("break") or "left the loop" not in output, output
     # The launcher of a single process quotes its output once more.
     ours = output.split("RuntimeError: ")[0] if processes == 1 else output
     assert ours.count("ERROR: ") <= 1 and ("lost contact" in output) == (fault in ("loader", "mismatch")), output

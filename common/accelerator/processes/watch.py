@@ -96,7 +96,7 @@ class Watch:
         thread = threading.Thread(target=self.keep_watch, args=[pipe], daemon=True)
         thread.start()
         self.undo.callback(setattr, self, "find_divergence", lambda: None)
-        self.undo.callback(thread.join, GRACE_SECONDS)
+        self.undo.callback(thread.join, 2 * GRACE_SECONDS)  # it may be waiting out one, before it ends the job
         self.undo.callback(os.write, pipe[1], FINISH)
         self.undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1]))
         for number in STOP_SIGNALS:
@@ -159,6 +159,7 @@ class Watch:
         if now > max(asked_at, self.progress_at) + patience:
             self.end(f"a stop could not be honoured within {patience:.0f} s. The last checkpoint stands.")
         if now > self.progress_at + GRACE_SECONDS and (divergence := within_grace(self.find_divergence)):
+            time.sleep(GRACE_SECONDS)  # an error leaves the loops first, and is told afterwards
             self.end(self.failure_elsewhere() or divergence)
 
     def tell_failure(self, error: str) -> None:
