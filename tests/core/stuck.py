@@ -1,5 +1,6 @@
 """python stuck.py FAULT FOLDER: a run in which the last process goes wrong at its third step."""
 
+import atexit
 import os
 import signal
 import sys
@@ -48,7 +49,9 @@ for epoch in accelerator.epochs(loader, 2):
         if strikes("late exception"):
             time.sleep(3)  # by now the others are looking for a cause
             sys.excepthook = report_slowly
-        if strikes("exception", "late exception"):
+        if strikes("exception, then signal"):
+            atexit.register(os.kill, os.getpid(), signal.SIGTERM)
+        if strikes("exception", "late exception", "exception, then signal"):
             raise ValueError("a bad sample")
         if strikes("mismatch"):
             accelerator.wait_for_everyone()

@@ -1,6 +1,7 @@
 """A job that fails or hangs ends, and names the real cause once."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,10 @@ def test_the_cause_is_named_once(tmp_path, fault, processes, causes):
     # The launcher of a single process quotes its output once more.
     ours = output.split("RuntimeError: ")[0] if processes == 1 else output
     assert ours.count("ERROR: ") <= 1 and ("lost contact" in output) == (fault in ("loader", "mismatch")), output
+
+
+def test_a_signal_does_not_turn_a_failure_into_a_stop(tmp_path):
+    command = [sys.executable, ROOT / "tests/core/stuck.py", "exception, then signal", tmp_path / "run"]
+    output = run(command, tmp_path / "log", 1)
+    assert "ValueError: a bad sample" in output
+    assert "Stopped after" not in output

@@ -196,12 +196,12 @@ class Watch:
 
     def explain(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         """Takes the place of `sys.excepthook`."""
+        self.failed = True
         text = str(error).split("\nException raised from")[0].strip()  # what follows is a C++ stack
         if "NCCL" in text:
             text += "\nExport NCCL_DEBUG=INFO to see more. In a container, try: docker run --shm-size 8g"
         if isinstance(error, dist.DistError) or (kind is RuntimeError and re.search("[Gg]loo", text)):
             self.end(self.lost_contact(text))
-        self.failed = True
         self.tell_failure(f"{kind.__name__}: {text[:500]}")
         for symptom, remedy in KNOWN_FAILURES.items():
             if symptom in text:
@@ -228,6 +228,8 @@ def within_grace(question: Callable[[], str | None]) -> str | None:
 
 
 def exit_as_stopped(how_to_go_on: str, *_: object) -> None:
+    if watch.failed or UserError.uncaught:  # running the command again would not help
+        os._exit(1)
     if multiprocessing.parent_process() is None:  # a pool's workers inherit the handler
         os.write(2, os.fsencode(f"Stopped after the last step. {how_to_go_on}\n"))
     os._exit(STOPPED_STATUS)
