@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from made_data import class_folders, mask_folders, noise, save, stripes
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -73,6 +74,7 @@ def write_data():
 def write_backbone():
     import timm
 
+    torch.manual_seed(0)
     Path("source").mkdir()
     save_file(timm.create_model("test_convnext").state_dict(), "source/model.safetensors")
     Path("source/config.json").write_text('{"architecture": "test_convnext"}')

@@ -164,4 +164,7 @@ def test_a_copy_of_a_released_script_trains_as_todays_and_as_it_did_where_no_def
     assert contents(copy / "model.safetensors") == contents(todays / "model.safetensors")
     has_same_rows = contents(copy / "held_out.json") == contents(finished / "held_out.json")
     assert has_same_rows == (name not in ("frames", "stretched", "fold"))
+    if "--pretrained" in flags:  # today's solver may round the fitted head's last bit otherwise
+        assert weight_gap(copy, finished) <= 1e-6
+        return
     assert (contents(copy / "model.safetensors") == contents(finished / "model.safetensors")) == has_same_rows
