@@ -460,7 +460,7 @@ class Accelerator(accelerate.Accelerator):
 
 @atexit.register
 def leave() -> None:
-    if UserError.uncaught or launch.watch.failed:  # leaving the group would wait for the others
+    if launch.watch.failed:  # leaving the group would wait for the others
         return
     if Run.open_run:
         Run.open_run.abandon()

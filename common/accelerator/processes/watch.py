@@ -49,11 +49,16 @@ class Watch:
         self.rank = 0
         self.timeout = float("inf")  # of a collective, in seconds
         self.stop_requested = False
-        self.failed = False
+        self.has_uncaught_error = False
         self.find_divergence: Callable[[], str | None] = lambda: None
         self.progress_at = time.monotonic()
         self.longest_pause = 0.0
         self.undo = contextlib.ExitStack()
+
+    @property
+    def failed(self) -> bool:
+        """Python passes a UserError, which is a SystemExit, to no hook."""
+        return self.has_uncaught_error or bool(UserError.uncaught)
 
     def join_group(self) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1 and not self.store:
@@ -196,7 +201,7 @@ class Watch:
 
     def explain(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         """Takes the place of `sys.excepthook`."""
-        self.failed = True
+        self.has_uncaught_error = True
         text = str(error).split("\nException raised from")[0].strip()  # what follows is a C++ stack
         if "NCCL" in text:
             text += "\nExport NCCL_DEBUG=INFO to see more. In a container, try: docker run --shm-size 8g"
@@ -228,7 +233,7 @@ def within_grace(question: Callable[[], str | None]) -> str | None:
 
 
 def exit_as_stopped(how_to_go_on: str, *_: object) -> None:
-    if watch.failed or UserError.uncaught:  # running the command again would not help
+    if watch.failed:  # running the command again would not help
         os._exit(1)
     if multiprocessing.parent_process() is None:  # a pool's workers inherit the handler
         os.write(2, os.fsencode(f"Stopped after the last step. {how_to_go_on}\n"))

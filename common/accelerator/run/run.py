@@ -337,7 +337,7 @@ class Run:
         self.record.close()
 
     def abandon(self) -> None:
-        forgotten = self.phase is not Phase.FINISHED_EARLIER and not (UserError.uncaught or watch.failed)
+        forgotten = self.phase is not Phase.FINISHED_EARLIER and not watch.failed
         if forgotten and self.prepared.rank == 0:
             Run.abandoned.append(self.record.folder.path.absolute())
             if not self.is_saved and self.position.updates:
